@@ -1,0 +1,62 @@
+/* The format table. A format is one folder under formats/ behind one of these; every command and
+ * every load then accepts it. */
+#ifndef FSDP_CORE_FORMAT_H
+#define FSDP_CORE_FORMAT_H
+
+#include "core/report.h"
+#include "core/sink.h"
+
+/* A first look at a path, for recognising it. */
+typedef struct fsdp_glance {
+    const char *path;
+    bool is_directory;
+    fsdp_buf contents; /* a directory's names, or a file's first FSDP_GLANCE_SIZE bytes */
+} fsdp_glance;
+
+#define FSDP_GLANCE_SIZE 1024
+
+/* The most metadata that is read from one file. */
+#define FSDP_MAX_INDEX_SIZE (2 * FSDP_GIB)
+
+/* What a writer is to write. Everything here outlives the sink. */
+typedef struct fsdp_target {
+    const char *path; /* a directory that exists, or a file to create */
+    fsdp_save_id save_id;
+    const fsdp_catalog *catalog;
+    const fsdp_layout *const *layouts; /* by tensor id; their file numbers are shards */
+    fsdp_kind kind;
+    size_t world_size;
+    size_t first_shard, shard_count; /* the ones that this process writes */
+    fsdp_compression compression;
+    fsdp_report *report; /* for naming what the format cannot hold */
+} fsdp_target;
+
+/* How a format that writes directories names its files: all that the commit needs to know. */
+typedef struct fsdp_scheme {
+    const char *marker;        /* its arrival is the commit */
+    const char *marker_prefix; /* until then it is called <prefix><save id>.tmp */
+    bool (*is_data_file)(fsdp_save_id *id, const char *name);
+    fsdp_status (*read_marker_id)(fsdp_save_id *id, const char *directory, fsdp_error *err);
+} fsdp_scheme;
+
+typedef struct fsdp_format {
+    const char *name;
+
+    /* Should say yes to a damaged checkpoint of this format too, so that it is called damaged. */
+    bool (*recognise)(const fsdp_glance *glance);
+
+    /* Reads the metadata's bytes. In a load, one rank does this for all. */
+    fsdp_status (*read_index)(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err);
+
+    /* Fills a source that has its path and an empty set of files. Need not index the catalog. */
+    fsdp_status (*open)(fsdp_source *source, const fsdp_buf *index, fsdp_error *err);
+
+    /* Writing; all NULL if the format is only read. If create() gives a sink, the caller releases
+     * it, whatever the status. */
+    fsdp_status (*create)(fsdp_sink **out, const fsdp_target *target, fsdp_error *err);
+    const char *const *endings; /* NULL-terminated, of the single files that it writes */
+    const fsdp_scheme *scheme;  /* NULL unless it writes directories */
+    bool compresses;
+} fsdp_format;
+
+#endif

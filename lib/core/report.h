@@ -1,0 +1,24 @@
+/* Building a report. A failed allocation is remembered until fsdp_report_deliver(). */
+#ifndef FSDP_CORE_REPORT_H
+#define FSDP_CORE_REPORT_H
+
+#include "core/catalog.h"
+
+struct fsdp_report {
+    fsdp_summary summary;
+    fsdp_arena arena;
+    fsdp_buf findings;
+};
+
+/* Copies everything that `finding` points to, and sets its message and `is_problem`. */
+FSDP_PRINTF(3, 4)
+void fsdp_report_add(fsdp_report *report, fsdp_finding finding, const char *format, ...);
+
+/* Counts the catalog's leaves into the summary. */
+void fsdp_report_count(fsdp_report *report, const fsdp_catalog *catalog);
+
+/* Ends a job whose status is `st`: moves the report to the caller, or drops it. */
+fsdp_status fsdp_report_deliver(fsdp_report **out, fsdp_report *report, fsdp_status st,
+                                fsdp_error *err);
+
+#endif

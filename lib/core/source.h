@@ -1,0 +1,60 @@
+/* The source table: where tensor bytes come from, be it a checkpoint or a rank's memory.
+ *
+ * A source knows pieces, not boxes. It is asked for a range of one piece's row-major bytes, and
+ * the planner works out the rest. */
+#ifndef FSDP_CORE_SOURCE_H
+#define FSDP_CORE_SOURCE_H
+
+#include "core/catalog.h"
+#include "core/files.h"
+#include "core/workspace.h"
+
+typedef struct fsdp_source fsdp_source;
+
+typedef struct fsdp_request {
+    const fsdp_tensor *tensor;
+    void *reader; /* from begin() */
+    fsdp_workspace *workspace;
+    size_t piece;
+    uint64_t offset; /* in bytes, of whole elements */
+    size_t size;
+    void *data;
+    /* The bytes of the piece that a failure concerns. They are the whole piece unless the source
+     * narrows them, and then the bytes before them have been delivered. */
+    uint64_t bad_begin, bad_end;
+} fsdp_request;
+
+/* Only read() is required. Errors name neither the file nor the tensor; the engine adds both. */
+typedef struct fsdp_source_ops {
+    /* Before the reads of one tensor. Until end(), no byte of a piece is asked for twice, so a
+     * checksum over a whole piece can be summed up from the reads. Must be quick. */
+    fsdp_status (*begin)(void **reader, fsdp_source *source, const fsdp_tensor *tensor,
+                         fsdp_error *err);
+
+    /* Delivers the bytes, checked as far as the format allows. Threads call it at the same time
+     * and in any order, unless the tensor is `sequential`. */
+    fsdp_status (*read)(fsdp_source *source, fsdp_request *request, fsdp_error *err);
+
+    /* Returns how many of the delivered bytes went unchecked. */
+    uint64_t (*end)(void *reader);
+
+    /* The piece's bytes, if they lie in host memory and need no copy. */
+    const void *(*lend)(fsdp_source *source, const fsdp_tensor *tensor, size_t piece);
+
+    /* Checks what a file has besides tensor data. `thorough` adds what only verify needs. */
+    fsdp_status (*check_file)(fsdp_source *source, size_t file, bool thorough, fsdp_error *err);
+
+    void (*release)(fsdp_source *source);
+} fsdp_source_ops;
+
+struct fsdp_source {
+    const fsdp_source_ops *ops;
+    const char *path;
+    fsdp_catalog catalog;
+    fsdp_files *files;  /* what the layouts' file numbers mean; NULL for memory */
+    bool unchecked;     /* the format has no checksums at all */
+    const char *caveat; /* what else it gives no means to check, as a sentence, or NULL */
+    void *state;
+};
+
+#endif

@@ -1,0 +1,74 @@
+/* Opening a checkpoint of any format, in one process, and reading from it. */
+#ifndef FSDP_CHECKPOINT_H
+#define FSDP_CHECKPOINT_H
+
+#include <fsdp/node.h>
+
+typedef struct fsdp_checkpoint fsdp_checkpoint;
+
+/* Open even if some entries are damaged or unsupported; they become FSDP_NODE_UNREADABLE. */
+#define FSDP_OPEN_KEEP_UNREADABLE UINT64_C(1)
+
+typedef struct fsdp_open_options {
+    size_t size;
+    uint64_t flags;
+    const char *select;         /* this subtree, or prefix of dotted names, becomes the root */
+    const char *const *include; /* NULL-terminated globs on names after `select`; default: all */
+    const char *const *exclude; /* the same, and stronger */
+} fsdp_open_options;
+
+/* Recognises the format by content and reads the metadata and values, but no tensor data.
+ * Selecting nothing is FSDP_ERR_NOT_FOUND. */
+FSDP_API fsdp_status fsdp_open(fsdp_checkpoint **out, const char *path,
+                               const fsdp_open_options *options, fsdp_error *err);
+FSDP_API void fsdp_close(fsdp_checkpoint *checkpoint);
+
+typedef struct fsdp_checkpoint_info {
+    const char *format; /* "hdf5", "dcp" or "safetensors" */
+    fsdp_kind kind;
+    size_t world_size;      /* 0 if the format does not say */
+    const char *save_id;    /* NULL if the format has none */
+    int64_t commit_time_ns; /* since 1970; 0 if the format does not say */
+    bool has_step;
+    int64_t step;
+    bool has_fingerprint; /* of the selection; fsdp_scan() computes one that is lacking */
+    uint64_t fingerprint;
+    const fsdp_node *root;
+    const fsdp_node *metadata; /* a dict of strings, as safetensors has them, or NULL */
+    size_t leaf_count;
+    size_t file_count; /* files that hold data */
+} fsdp_checkpoint_info;
+
+FSDP_API const fsdp_checkpoint_info *fsdp_checkpoint_describe(const fsdp_checkpoint *checkpoint);
+
+/* A leaf is a tensor, a value or an object. A list or tuple with no tensor or dict anywhere in it
+ * is one leaf. Its name is its path joined with dots, so two leaves can have the same name. */
+typedef struct fsdp_leaf {
+    const char *name;
+    size_t name_size; /* a name may hold NULs */
+    const fsdp_node *node;
+    size_t ranks; /* under a per-rank entry, how many ranks saved it; otherwise 0 */
+    size_t rank;  /* and whose this is */
+} fsdp_leaf;
+
+/* The leaves in tree order; NULL past the end. */
+FSDP_API const fsdp_leaf *fsdp_checkpoint_leaf(const fsdp_checkpoint *checkpoint, size_t index);
+
+/* The first leaf of that name, or NULL. */
+FSDP_API const fsdp_leaf *fsdp_checkpoint_find(const fsdp_checkpoint *checkpoint, const char *name);
+
+/* The path of a data file; NULL past the end. */
+FSDP_API const char *fsdp_checkpoint_file(const fsdp_checkpoint *checkpoint, size_t index);
+
+/* Where piece `index` of a checkpoint's tensor is stored: the number of its file, and the offset
+ * and extent of its box, ndim numbers each. False past the end. */
+FSDP_API bool fsdp_node_piece(size_t *file, const uint64_t **offset, const uint64_t **extent,
+                              const fsdp_node *tensor, size_t index);
+
+/* Reads a box of one of the checkpoint's tensors into `data`, row-major, checking what the format
+ * allows. A NULL offset is the origin, and a NULL extent reaches to the end. */
+FSDP_API fsdp_status fsdp_read(void *data, fsdp_checkpoint *checkpoint, const fsdp_node *tensor,
+                               const uint64_t *offset, const uint64_t *extent,
+                               const fsdp_resources *resources, fsdp_error *err);
+
+#endif

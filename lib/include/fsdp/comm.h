@@ -1,0 +1,30 @@
+/* How ranks talk to each other. Wherever a comm is asked for, NULL means a single process. */
+#ifndef FSDP_COMM_H
+#define FSDP_COMM_H
+
+#include <fsdp/base.h>
+
+typedef struct fsdp_comm fsdp_comm;
+
+/* A transport: ordered, reliable messages between two ranks, apart from the trainer's own
+ * traffic. Each receive matches one send of the same size, which is never 0. Both functions run
+ * on the thread that called the library, and may block for `timeout` seconds. After that they
+ * return FSDP_ERR_TIMEOUT and no longer touch `data`. `err` is never NULL. */
+typedef struct fsdp_comm_ops {
+    size_t size;
+    fsdp_status (*send)(void *context, size_t peer, const void *data, size_t size, double timeout,
+                        fsdp_error *err);
+    fsdp_status (*receive)(void *context, size_t peer, void *data, size_t size, double timeout,
+                           fsdp_error *err);
+    void (*release)(void *context); /* optional; called by fsdp_comm_free() */
+} fsdp_comm_ops;
+
+/* Copies `ops`. On failure the context is still the caller's to release. */
+FSDP_API fsdp_status fsdp_comm_new(fsdp_comm **out, const fsdp_comm_ops *ops, void *context,
+                                   size_t rank, size_t world_size, fsdp_error *err);
+FSDP_API void fsdp_comm_free(fsdp_comm *comm);
+
+FSDP_API size_t fsdp_comm_rank(const fsdp_comm *comm);
+FSDP_API size_t fsdp_comm_world_size(const fsdp_comm *comm);
+
+#endif

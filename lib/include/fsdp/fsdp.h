@@ -1,0 +1,24 @@
+/* fsdp-ckpt: checkpoints of sharded training. This header includes all the others except
+ * <fsdp/mpi.h>, which belongs to a library of its own.
+ *
+ * Conventions, throughout:
+ *  - Outputs come first. A handle is freed by its own function, which accepts NULL. A returned
+ *    pointer is borrowed from the handle it came from.
+ *  - A function that can fail returns a status and fills the fsdp_error passed last, if not NULL.
+ *  - A struct that you fill starts with `size`: write `= {.size = sizeof options}`. Zero is every
+ *    field's default, and a NULL pointer to options means all defaults.
+ *  - A struct that the library fills is only ever lent to you. Both kinds grow at the end, and
+ *    enumerations gain members.
+ *  - One thread at a time may use a handle. The library never prints, exits or aborts. */
+#ifndef FSDP_FSDP_H
+#define FSDP_FSDP_H
+
+#include <fsdp/base.h>
+#include <fsdp/checkpoint.h>
+#include <fsdp/comm.h>
+#include <fsdp/jobs.h>
+#include <fsdp/node.h>
+#include <fsdp/report.h>
+#include <fsdp/state.h>
+
+#endif

@@ -1,0 +1,77 @@
+/* Jobs on stored checkpoints. Each runs in one process and streams within its memory budget. */
+#ifndef FSDP_JOBS_H
+#define FSDP_JOBS_H
+
+#include <fsdp/checkpoint.h>
+#include <fsdp/report.h>
+
+#define FSDP_SCAN_STATS UINT64_C(1)
+
+typedef struct fsdp_scan_options {
+    size_t size;
+    uint64_t flags;
+    const fsdp_resources *resources;
+} fsdp_scan_options;
+
+/* min, max, mean and l2 are over the finite elements (magnitudes, if complex). Where there are
+ * none, the first three are NaN. */
+typedef struct fsdp_stats {
+    double min, max, mean, l2;
+    uint64_t nan_count, inf_count;
+} fsdp_stats;
+
+/* Computes the fingerprints that the checkpoint lacks and, if asked, statistics. */
+FSDP_API fsdp_status fsdp_scan(fsdp_checkpoint *checkpoint, const fsdp_scan_options *options,
+                               fsdp_error *err);
+
+/* NULL until a scan with FSDP_SCAN_STATS. */
+FSDP_API const fsdp_stats *fsdp_node_stats(const fsdp_node *tensor);
+
+#define FSDP_VERIFY_FINITE UINT64_C(1) /* NaN or inf in a tensor is a problem */
+
+typedef struct fsdp_verify_options {
+    size_t size;
+    uint64_t flags;
+    const fsdp_resources *resources;
+    const uint64_t *expect; /* the fingerprint it should have */
+} fsdp_verify_options;
+
+/* Reads everything. FSDP_OK means that the check ran: the checkpoint is sound if the report has
+ * no problems. Open it with FSDP_OPEN_KEEP_UNREADABLE to hear of damaged values as well. */
+FSDP_API fsdp_status fsdp_verify(fsdp_report **out, fsdp_checkpoint *checkpoint,
+                                 const fsdp_verify_options *options, fsdp_error *err);
+
+#define FSDP_DIFF_QUICK UINT64_C(1)     /* trust fingerprints where both sides have them */
+#define FSDP_DIFF_TOLERANCE UINT64_C(2) /* |a - b| <= atol + rtol * |b| decides, not the bits */
+
+typedef struct fsdp_diff_options {
+    size_t size;
+    uint64_t flags;
+    const fsdp_resources *resources;
+    double rtol, atol; /* either one above zero implies FSDP_DIFF_TOLERANCE */
+} fsdp_diff_options;
+
+/* Compares by name. The two are equal if the report has no problems. */
+FSDP_API fsdp_status fsdp_diff(fsdp_report **out, fsdp_checkpoint *a, fsdp_checkpoint *b,
+                               const fsdp_diff_options *options, fsdp_error *err);
+
+#define FSDP_WRITE_OVERWRITE UINT64_C(1) /* replace a checkpoint at the path, atomically */
+
+typedef struct fsdp_write_options {
+    size_t size;
+    uint64_t flags;
+    const fsdp_resources *resources;
+    const char *format; /* default: by the path's ending for a merge, "hdf5" for a reshard */
+    fsdp_compression compression;
+    uint32_t reserved;
+} fsdp_write_options;
+
+/* Write the checkpoint as one file, or as a directory of shards cut along dim 0. The output is
+ * durable on success; a failure leaves nothing that looks complete. */
+FSDP_API fsdp_status fsdp_merge(fsdp_report **out, fsdp_checkpoint *checkpoint, const char *path,
+                                const fsdp_write_options *options, fsdp_error *err);
+FSDP_API fsdp_status fsdp_reshard(fsdp_report **out, fsdp_checkpoint *checkpoint, const char *path,
+                                  size_t world_size, const fsdp_write_options *options,
+                                  fsdp_error *err);
+
+#endif

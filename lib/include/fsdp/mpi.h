@@ -1,0 +1,15 @@
+/* Ranks over MPI. This is a small library of its own (pkg-config fsdp-ckpt-mpi), so that the main
+ * one runs where there is no MPI. */
+#ifndef FSDP_MPI_H
+#define FSDP_MPI_H
+
+#include <fsdp/comm.h>
+
+#include <mpi.h>
+
+/* Collective: duplicates `mpi`, so our messages never meet yours. Free the result before
+ * MPI_Finalize(). MPI is called only from the thread that calls the library, so
+ * MPI_THREAD_FUNNELED is enough. */
+FSDP_API fsdp_status fsdp_comm_from_mpi(fsdp_comm **out, MPI_Comm mpi, fsdp_error *err);
+
+#endif

@@ -1,0 +1,75 @@
+/* Reading the tree that a checkpoint or a state is made of. The functions here accept a NULL
+ * node, which reads as None, so that lookups can be chained. */
+#ifndef FSDP_NODE_H
+#define FSDP_NODE_H
+
+#include <fsdp/base.h>
+
+typedef struct fsdp_node fsdp_node;
+
+typedef enum fsdp_node_type {
+    FSDP_NODE_NONE = 0,
+    FSDP_NODE_BOOL = 1,
+    FSDP_NODE_INT = 2, /* of any size */
+    FSDP_NODE_FLOAT = 3,
+    FSDP_NODE_STRING = 4,
+    FSDP_NODE_BYTES = 5,
+    FSDP_NODE_OBJECT = 6, /* a self-contained pickle: carried along, never executed */
+    FSDP_NODE_TENSOR = 7,
+    FSDP_NODE_DICT = 8, /* ordered; keys are nodes and keep their type */
+    FSDP_NODE_LIST = 9,
+    FSDP_NODE_TUPLE = 10,
+    FSDP_NODE_PER_RANK = 11,  /* child r is what rank r saved; in a state, the one child is ours */
+    FSDP_NODE_UNREADABLE = 12 /* only under FSDP_OPEN_KEEP_UNREADABLE; its bytes say why */
+} fsdp_node_type;
+
+typedef enum fsdp_placement {
+    FSDP_SHARDED = 0,    /* cut into pieces; also what formats without placements report */
+    FSDP_REPLICATED = 1, /* whole on every rank that has it, and stored once */
+    FSDP_PER_RANK = 2    /* one rank's own */
+} fsdp_placement;
+
+/* Tied names share one of these, so equal pointers mean a tie. */
+typedef struct fsdp_tensor_info {
+    fsdp_dtype dtype;
+    fsdp_placement placement;
+    size_t ndim;
+    const uint64_t *shape;
+    uint64_t elements;
+    uint64_t bytes;
+    const char *name; /* in a checkpoint, the `name` of its first leaf: the same pointer */
+    bool has_crc64;
+    uint64_t crc64;       /* CRC-64/XZ of the whole tensor's row-major bytes */
+    const char *unit;     /* the flat parameter that it is a member of, or NULL */
+    uint64_t unit_size;   /* that parameter's length in elements, padding included */
+    uint64_t unit_offset; /* where in it this tensor starts */
+} fsdp_tensor_info;
+
+FSDP_API fsdp_node_type fsdp_node_type_of(const fsdp_node *node);
+
+/* These return false, leaving *out alone, for a node of another type or an int beyond 64 bits. */
+FSDP_API bool fsdp_node_bool(bool *out, const fsdp_node *node);
+FSDP_API bool fsdp_node_int(int64_t *out, const fsdp_node *node);
+FSDP_API bool fsdp_node_float(double *out, const fsdp_node *node);
+
+/* The contents of a string (UTF-8), bytes or object node, else NULL. A NUL follows them, and they
+ * may hold NULs. `size` may be NULL. */
+FSDP_API const char *fsdp_node_bytes(size_t *size, const fsdp_node *node);
+
+/* An object's class, such as "argparse.Namespace", else NULL. */
+FSDP_API const char *fsdp_node_class(const fsdp_node *node);
+
+/* NULL unless the node is a tensor. */
+FSDP_API const fsdp_tensor_info *fsdp_node_tensor(const fsdp_node *node);
+
+/* Containers. An index out of range or an absent key gives NULL. */
+FSDP_API size_t fsdp_node_count(const fsdp_node *node);
+FSDP_API const fsdp_node *fsdp_node_child(const fsdp_node *node, size_t index);
+FSDP_API const fsdp_node *fsdp_node_key(const fsdp_node *dict, size_t index);
+FSDP_API const fsdp_node *fsdp_node_find(const fsdp_node *dict, const char *key);
+
+/* The node much as Python's repr() shows it; numbers come out in full, and floats read back to
+ * the same bits. The caller passes the result to free(). NULL if memory runs out. */
+FSDP_API char *fsdp_node_repr(const fsdp_node *node);
+
+#endif

@@ -1,0 +1,66 @@
+/* What a job did and found. A job hands out a report only when it returns FSDP_OK, and takes
+ * NULL in its place where you can do without. */
+#ifndef FSDP_REPORT_H
+#define FSDP_REPORT_H
+
+#include <fsdp/base.h>
+
+typedef struct fsdp_report fsdp_report;
+
+typedef enum fsdp_finding_type {
+    /* Problems: they make verify unsound and diff unequal. */
+    FSDP_FOUND_DAMAGE = 0,
+    FSDP_FOUND_NOT_FINITE = 1,
+    FSDP_FOUND_FINGERPRINT = 2, /* not the expected one */
+    FSDP_FOUND_ONLY_IN_A = 3,
+    FSDP_FOUND_ONLY_IN_B = 4,
+    FSDP_FOUND_TYPE = 5, /* a tensor against a value */
+    FSDP_FOUND_DTYPE = 6,
+    FSDP_FOUND_SHAPE = 7,
+    FSDP_FOUND_DATA = 8,
+    FSDP_FOUND_VALUE = 9,
+    /* Notes. */
+    FSDP_FOUND_UNCHECKED = 10,  /* the format gives no means to check this */
+    FSDP_FOUND_OMITTED = 11,    /* the output format cannot hold this */
+    FSDP_FOUND_MISSING = 12,    /* in the state but not in the checkpoint */
+    FSDP_FOUND_UNEXPECTED = 13, /* in the checkpoint but not in the state */
+    FSDP_FOUND_SKIPPED = 14,    /* a per-rank entry of another world size */
+    FSDP_FOUND_CONFLICT = 15    /* copies that should be equal are not; the first one counts */
+} fsdp_finding_type;
+
+/* A lowercase word, such as "only_in_a"; NULL for an unknown type. */
+FSDP_API const char *fsdp_finding_type_name(fsdp_finding_type type);
+
+typedef struct fsdp_finding {
+    fsdp_finding_type type;
+    bool is_problem;
+    const char *message; /* complete in itself */
+    const char *name;    /* the entry concerned, or NULL */
+    const char *file;    /* the file concerned, or NULL */
+    /* For FSDP_FOUND_DATA and FSDP_FOUND_NOT_FINITE; count is 0 if only fingerprints were read. */
+    uint64_t count; /* of elements */
+    size_t ndim;
+    const uint64_t *first_index;
+    double max_abs_error; /* FSDP_FOUND_DATA only; infinite if a NaN meets a number */
+    double max_rel_error;
+} fsdp_finding;
+
+typedef struct fsdp_summary {
+    size_t tensors; /* by name */
+    size_t values;  /* all other leaves */
+    uint64_t bytes; /* of tensor data that this process moved */
+    uint64_t unchecked_bytes;
+    bool has_fingerprint;
+    uint64_t fingerprint;
+    size_t findings;
+    size_t problems; /* how many findings are problems */
+} fsdp_summary;
+
+FSDP_API const fsdp_summary *fsdp_report_summary(const fsdp_report *report);
+
+/* NULL past the end. */
+FSDP_API const fsdp_finding *fsdp_report_finding(const fsdp_report *report, size_t index);
+
+FSDP_API void fsdp_report_free(fsdp_report *report);
+
+#endif

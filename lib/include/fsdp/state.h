@@ -1,0 +1,126 @@
+/* What one running rank holds, and saving and loading it together with the other ranks.
+ *
+ * A state is a tree whose tensors point at the trainer's memory. The functions that build it
+ * need no checks: the first failure is kept, later calls do nothing (and accept the NULL that a
+ * failed call returned), and the save or load reports it on every rank, so none is left waiting. */
+#ifndef FSDP_STATE_H
+#define FSDP_STATE_H
+
+#include <fsdp/checkpoint.h>
+#include <fsdp/comm.h>
+#include <fsdp/report.h>
+
+typedef struct fsdp_state fsdp_state;
+
+/* NULL if memory runs out, which every function here accepts as a failed state. */
+FSDP_API fsdp_state *fsdp_state_new(void);
+FSDP_API void fsdp_state_free(fsdp_state *state);
+
+/* The first failure in building the state, if any. */
+FSDP_API fsdp_status fsdp_state_check(const fsdp_state *state, fsdp_error *err);
+
+/* The root, a dict. */
+FSDP_API fsdp_node *fsdp_state_root(fsdp_state *state);
+
+/* Values, which are copied. The state owns every node made for it. */
+FSDP_API fsdp_node *fsdp_make_none(fsdp_state *state);
+FSDP_API fsdp_node *fsdp_make_bool(fsdp_state *state, bool value);
+FSDP_API fsdp_node *fsdp_make_int(fsdp_state *state, int64_t value);
+FSDP_API fsdp_node *fsdp_make_big_int(fsdp_state *state, const char *decimal);
+FSDP_API fsdp_node *fsdp_make_float(fsdp_state *state, double value);
+FSDP_API fsdp_node *fsdp_make_string(fsdp_state *state, const char *text, size_t size);
+FSDP_API fsdp_node *fsdp_make_bytes(fsdp_state *state, const void *data, size_t size);
+FSDP_API fsdp_node *fsdp_make_object(fsdp_state *state, const char *class_name, const void *pickle,
+                                     size_t size);
+
+FSDP_API fsdp_node *fsdp_make_dict(fsdp_state *state);
+FSDP_API fsdp_node *fsdp_make_list(fsdp_state *state);
+FSDP_API fsdp_node *fsdp_make_tuple(fsdp_state *state);
+
+/* Marks `mine`, any subtree, as this rank's own: every rank's is kept. Its tensors are whole. */
+FSDP_API fsdp_node *fsdp_make_per_rank(fsdp_state *state, fsdp_node *mine);
+
+/* Put `node` into a container and return it. A key is a string, or with fsdp_put_key() any value
+ * or tuple of values. Only a tensor may be put in more than one place, which ties its names. */
+FSDP_API fsdp_node *fsdp_put(fsdp_state *state, fsdp_node *dict, const char *key, fsdp_node *node);
+FSDP_API fsdp_node *fsdp_put_key(fsdp_state *state, fsdp_node *dict, fsdp_node *key,
+                                 fsdp_node *node);
+FSDP_API fsdp_node *fsdp_append(fsdp_state *state, fsdp_node *sequence, fsdp_node *node);
+
+/* A tensor of which this rank holds all, at `data`: replicated, unless it is in a per-rank entry.
+ * Tensor data is row-major, is never copied, and must stay valid and (during a save) unchanged
+ * until the last save or load of the state returns. */
+FSDP_API fsdp_node *fsdp_make_whole(fsdp_state *state, fsdp_dtype dtype, size_t ndim,
+                                    const uint64_t *shape, void *data);
+
+/* A tensor of this global shape, of which this rank holds what the fsdp_hold_*() calls say: any
+ * number of parts, or none. */
+FSDP_API fsdp_node *fsdp_make_sharded(fsdp_state *state, fsdp_dtype dtype, size_t ndim,
+                                      const uint64_t *shape);
+
+/* `data` has the box at `offset` with `extent`. */
+FSDP_API void fsdp_hold_box(fsdp_state *state, fsdp_node *tensor, const uint64_t *offset,
+                            const uint64_t *extent, void *data);
+
+/* `data` has `count` elements of the flattened tensor, from element `first`. */
+FSDP_API void fsdp_hold_range(fsdp_state *state, fsdp_node *tensor, uint64_t first, uint64_t count,
+                              void *data);
+
+/* This rank's slice of a flat parameter: tensors of one dtype, end to end, perhaps with padding. */
+typedef struct fsdp_flat {
+    size_t size;
+    const char *name; /* UTF-8, and unique in the state */
+    uint64_t total;   /* elements in the whole flat parameter */
+    uint64_t first;   /* the slice has `count` of them, from `first` */
+    uint64_t count;
+    void *data;
+} fsdp_flat;
+
+/* The tensor starts at element `offset` of `flat`; we hold whatever of it falls in the slice. */
+FSDP_API void fsdp_hold_flat(fsdp_state *state, fsdp_node *tensor, const fsdp_flat *flat,
+                             uint64_t offset);
+
+#define FSDP_SAVE_OVERWRITE UINT64_C(1) /* replace a checkpoint at the path, atomically */
+
+typedef struct fsdp_save_options {
+    size_t size;
+    uint64_t flags;
+    const fsdp_resources *resources;
+    double timeout;      /* seconds that one rank may lag behind rank 0; default 600 */
+    const int64_t *step; /* recorded in the manifest */
+    fsdp_kind kind;      /* sharded or local */
+    fsdp_compression compression;
+} fsdp_save_options;
+
+/* Collective. Writes the union of the ranks' states to the directory `path`, a shard per rank,
+ * and moves no tensor data between ranks. The parts of a tensor must tile it, except that equal
+ * boxes are taken for replicas and stored once. FSDP_OK means durable.
+ *
+ * Where ranks have different values under one name, the lowest rank's is kept, and rank 0's
+ * report says so. Every rank gets the same status, unless the transport itself fails. */
+FSDP_API fsdp_status fsdp_save(fsdp_report **out, fsdp_comm *comm, const char *path,
+                               const fsdp_state *state, const fsdp_save_options *options,
+                               fsdp_error *err);
+
+#define FSDP_LOAD_ALLOW_MISSING UINT64_C(1)    /* leave alone what the checkpoint lacks */
+#define FSDP_LOAD_ALLOW_UNEXPECTED UINT64_C(2) /* pass over what no rank's state has */
+
+typedef struct fsdp_load_options {
+    size_t size;
+    uint64_t flags;
+    const fsdp_resources *resources;
+    double timeout;
+    const fsdp_open_options *selection;
+} fsdp_load_options;
+
+/* Collective. Fills the state's tensors from a checkpoint of any format, world size and layout,
+ * and turns each of its value nodes into the stored value. Per-rank entries of another world size
+ * are skipped and reported.
+ *
+ * Names, dtypes and shapes are checked on all ranks before anything changes. If reading then
+ * fails, tensor memory is undefined and values are as they were. */
+FSDP_API fsdp_status fsdp_load(fsdp_report **out, fsdp_comm *comm, const char *path,
+                               fsdp_state *state, const fsdp_load_options *options,
+                               fsdp_error *err);
+
+#endif
