@@ -1,0 +1,23 @@
+/* A shard as other HDF5 programs see it: a dataset for each piece of its table. */
+#ifndef FSDP_HDF5_DATASETS_H
+#define FSDP_HDF5_DATASETS_H
+
+#include "formats/hdf5/frame.h"
+#include "formats/hdf5/table.h"
+
+typedef struct fsdp_h5_contents {
+    const fsdp_h5_table *table;
+    const fsdp_h5_tensor *tensors;
+    const fsdp_h5_record *record;
+    /* For a single file only: its ties become hard links, and its manifest a dataset. */
+    const fsdp_catalog *catalog;
+    uint64_t manifest_offset;
+} fsdp_h5_contents;
+
+/* Makes the frame around data that is in the file already. */
+fsdp_status fsdp_h5_describe(fsdp_frame *frame, const fsdp_h5_contents *contents, fsdp_error *err);
+
+/* Checks that libhdf5 finds each piece under its name, with its type and shape, at its place. */
+fsdp_status fsdp_h5_audit(fsdp_frame *frame, const fsdp_h5_contents *contents, fsdp_error *err);
+
+#endif

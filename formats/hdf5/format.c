@@ -1,0 +1,189 @@
+/* The native format: recognising it and opening it. */
+#include "core/crc.h"
+#include "formats/formats.h"
+#include "formats/hdf5/read.h"
+#include "formats/hdf5/shards.h"
+#include "formats/hdf5/tree.h"
+#include "formats/hdf5/write.h"
+
+#include <string.h>
+
+#define MARKER_PREFIX "manifest."
+
+/* An index is one of these, a single file's header if it is one, and the manifest. */
+enum {
+    INDEX_OF_DIRECTORY = 'D',
+    INDEX_OF_FILE = 'F'
+};
+
+static bool recognise(const fsdp_glance *glance)
+{
+    fsdp_buf path = {0}, start = {0};
+    fsdp_save_id id;
+    bool ours;
+
+    if (!glance->is_directory)
+        return fsdp_envelope_resembles(glance->contents.data, glance->contents.size);
+    for (const char *name = NULL; (name = fsdp_next_name(&glance->contents, name));)
+        if (fsdp_h5_is_shard_name(&id, name) ||
+            fsdp_save_id_parse(&id, name, MARKER_PREFIX, ".tmp"))
+            return true;
+    ours = fsdp_os_read_part(&start, NULL, fsdp_path_join(&path, glance->path, FSDP_H5_MANIFEST), 0,
+                             FSDP_GLANCE_SIZE, NULL) == FSDP_OK &&
+           fsdp_envelope_resembles(start.data, start.size);
+    fsdp_buf_free(&path);
+    fsdp_buf_free(&start);
+    return ours;
+}
+
+static fsdp_status read_directory_index(fsdp_buf *out, const char *directory, fsdp_error *err)
+{
+    fsdp_buf path = {0};
+    fsdp_status st;
+
+    fsdp_buf_uint(out, INDEX_OF_DIRECTORY, 1);
+    fsdp_path_join(&path, directory, FSDP_H5_MANIFEST);
+    st = path.failed ? fsdp_fail_memory(err)
+                     : fsdp_os_read_file(out, path.data, FSDP_MAX_INDEX_SIZE, err);
+    if (st == FSDP_ERR_NOT_FOUND)
+        st = fsdp_damaged(err,
+                          "%s is missing: the save is still running or never finished, or the "
+                          "file was lost",
+                          path.data);
+    fsdp_buf_free(&path);
+    return st;
+}
+
+static fsdp_status only_a_part(const char *path, const char *what, fsdp_error *err)
+{
+    fsdp_buf parent = {0};
+
+    fsdp_error_set(err, FSDP_ERR_ARGUMENT, "%s is %s of a checkpoint; give its directory, %s", path,
+                   what, fsdp_path_parent(&parent, path));
+    fsdp_buf_free(&parent);
+    return FSDP_ERR_ARGUMENT;
+}
+
+static fsdp_status read_file_index(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err)
+{
+    fsdp_h5_header header;
+    uint64_t size, file_size;
+    fsdp_status st;
+
+    if (strcmp(fsdp_path_base(glance->path), FSDP_H5_MANIFEST) == 0)
+        return only_a_part(glance->path, "the manifest", err);
+    if (glance->contents.size < FSDP_H5_HEADER_SIZE)
+        return fsdp_damaged(err, "%s: the file is truncated", glance->path);
+    st = fsdp_h5_header_parse(&header, glance->contents.data, err);
+    if (st != FSDP_OK) {
+        fsdp_error_prefix(err, "%s", glance->path);
+        return st;
+    }
+    if (!header.is_full)
+        return only_a_part(glance->path, "one shard", err);
+    size = header.record.data_end - header.manifest_offset;
+    fsdp_buf_uint(out, INDEX_OF_FILE, 1);
+    fsdp_buf_add(out, glance->contents.data, FSDP_H5_HEADER_SIZE);
+    st = fsdp_os_read_part(out, &file_size, glance->path, header.manifest_offset,
+                           fsdp_min(size, FSDP_MAX_INDEX_SIZE), err);
+    if (st == FSDP_OK && file_size < header.record.size)
+        return fsdp_damaged(err,
+                            "%s: the file is truncated: it has %" PRIu64 " bytes, not %" PRIu64,
+                            glance->path, file_size, header.record.size);
+    return st;
+}
+
+static fsdp_status read_index(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err)
+{
+    return glance->is_directory ? read_directory_index(out, glance->path, err)
+                                : read_file_index(out, glance, err);
+}
+
+static fsdp_status read_heap(fsdp_buf *out, void *context, uint64_t offset, size_t size,
+                             uint64_t crc, fsdp_error *err)
+{
+    fsdp_source *source = context;
+    const fsdp_h5_record *record = &((const fsdp_h5_reader *)source->state)->manifest.records[0];
+    fsdp_status st = fsdp_h5_shard_check(source, 0, false, err);
+
+    if (st == FSDP_OK && !fsdp_buf_reuse(out, size))
+        st = fsdp_fail_memory(err);
+    if (st == FSDP_OK)
+        st =
+            fsdp_files_read(source->files, 0, record->values_offset + offset, size, out->data, err);
+    if (st == FSDP_OK && fsdp_crc64(0, out->data, size) != crc)
+        st = fsdp_damaged(err, "the value's checksum does not match");
+    return fsdp_files_blame(source->files, 0, st, err);
+}
+
+/* `header` is NULL for a directory. */
+static fsdp_status open_manifest(fsdp_source *source, const json_t *json,
+                                 const fsdp_h5_header *header, fsdp_error *err)
+{
+    fsdp_h5_reader *r = source->state;
+    fsdp_catalog *catalog = &source->catalog;
+    fsdp_h5_tree_reader tree = {
+        .arena = &catalog->arena, .read_heap = read_heap, .context = source};
+    fsdp_status st = fsdp_h5_manifest_read(&r->manifest, catalog, json, err);
+
+    if (st != FSDP_OK)
+        return st;
+    if ((catalog->kind == FSDP_KIND_FULL) != (header != NULL) ||
+        (header && strcmp(header->save_id.text, r->save_id.text) != 0))
+        return fsdp_damaged(err, "it belongs to another checkpoint");
+    if (header)
+        r->manifest.records[0] = header->record;
+    catalog->save_id = r->save_id.text;
+    tree.tensors = r->manifest.tensors;
+    tree.tensor_count = r->manifest.tensor_count;
+    tree.heap_size = r->manifest.records[0].values_size;
+    st = fsdp_h5_shards_init(source, err);
+    return st == FSDP_OK
+               ? fsdp_h5_tree_from_json(&catalog->root, &tree, json_object_get(json, "tree"), err)
+               : st;
+}
+
+static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_error *err)
+{
+    static const fsdp_source_ops ops = {
+        .read = fsdp_h5_read, .check_file = fsdp_h5_shard_check, .release = fsdp_h5_shards_release};
+    fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
+    const char *start =
+        fsdp_take_uint(&in, 1) == INDEX_OF_FILE ? fsdp_take(&in, FSDP_H5_HEADER_SIZE) : NULL;
+    fsdp_h5_reader *r = fsdp_arena_alloc(&source->catalog.arena, 1, sizeof *r);
+    fsdp_h5_header header;
+    fsdp_status st = FSDP_OK;
+    json_t *json = NULL;
+
+    if (!r)
+        return fsdp_fail_memory(err);
+    source->ops = &ops;
+    source->state = r;
+    if (start)
+        st = fsdp_h5_header_parse(&header, start, err);
+    if (st == FSDP_OK)
+        st = fsdp_envelope_parse(&json, &r->save_id, in.at, in.left, err);
+    if (st == FSDP_OK)
+        st = open_manifest(source, json, start ? &header : NULL, err);
+    if (st != FSDP_OK)
+        fsdp_error_prefix(err, "%s%s", source->path,
+                          start                               ? ": manifest"
+                          : fsdp_ends_with(source->path, "/") ? FSDP_H5_MANIFEST
+                                                              : "/" FSDP_H5_MANIFEST);
+    json_decref(json);
+    return st;
+}
+
+static const fsdp_scheme scheme = {.marker = FSDP_H5_MANIFEST,
+                                   .marker_prefix = MARKER_PREFIX,
+                                   .is_data_file = fsdp_h5_is_shard_name,
+                                   .read_marker_id = fsdp_h5_committed_id};
+
+const fsdp_format fsdp_hdf5_format = {.name = "hdf5",
+                                      .recognise = recognise,
+                                      .read_index = read_index,
+                                      .open = open_source,
+                                      .create = fsdp_h5_create,
+                                      .endings = (const char *const[]){".h5", ".hdf5", NULL},
+                                      .scheme = &scheme,
+                                      .compresses = true};

@@ -1,0 +1,53 @@
+/* The parts of a file, and the header in its HDF5 user block that says whose file it is.
+ *
+ *   0        512          table        values     data_end         size
+ *   | header | superblock | table, blocks | values [, manifest] | HDF5 metadata |
+ *
+ * The superblock and the HDF5 metadata, which only libhdf5 understands, are the "frame". */
+#ifndef FSDP_HDF5_HEADER_H
+#define FSDP_HDF5_HEADER_H
+
+#include "formats/hdf5/envelope.h"
+
+#define FSDP_H5_HEADER_SIZE 512
+#define FSDP_H5_SIGNATURE "\211HDF\r\n\032\n"
+
+/* Where our writer puts the table: past the superblock and the root group. */
+#define FSDP_H5_TABLE_OFFSET 2048
+
+/* What the manifest says of a shard, or the header of a single file. */
+typedef struct fsdp_h5_record {
+    uint64_t size;
+    uint64_t table_offset, table_size, table_crc;
+    uint64_t values_offset, values_size;
+    uint64_t data_end;
+    uint64_t frame_crc;
+} fsdp_h5_record;
+
+json_t *fsdp_h5_record_to_json(const fsdp_h5_record *record);
+
+/* False unless all is there and the parts lie in order within the file. */
+bool fsdp_h5_record_from_json(fsdp_h5_record *out, const json_t *json);
+
+typedef struct fsdp_h5_header {
+    fsdp_save_id save_id;
+    uint64_t shard, world_size;
+    bool is_full; /* a checkpoint by itself: the rest is set */
+    fsdp_h5_record record;
+    uint64_t manifest_offset; /* it reaches to record.data_end */
+} fsdp_h5_header;
+
+/* Both take FSDP_H5_HEADER_SIZE bytes. */
+fsdp_status fsdp_h5_header_print(fsdp_buf *out, const fsdp_h5_header *header, fsdp_error *err);
+fsdp_status fsdp_h5_header_parse(fsdp_h5_header *out, const char *text, fsdp_error *err);
+
+#define FSDP_H5_MANIFEST "manifest.json"
+
+typedef struct fsdp_h5_name {
+    char text[72];
+} fsdp_h5_name;
+
+fsdp_h5_name fsdp_h5_shard_name(size_t shard, size_t world_size, const fsdp_save_id *id);
+bool fsdp_h5_is_shard_name(fsdp_save_id *id, const char *name);
+
+#endif

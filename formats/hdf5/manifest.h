@@ -1,0 +1,32 @@
+/* The manifest, apart from its tree. docs/format.md is the specification. */
+#ifndef FSDP_HDF5_MANIFEST_H
+#define FSDP_HDF5_MANIFEST_H
+
+#include "core/format.h"
+#include "formats/hdf5/header.h"
+
+/* A tensor as it is stored. Tables refer to it by its place in the manifest's list. */
+typedef struct fsdp_h5_tensor {
+    const fsdp_tensor *tensor;
+    const fsdp_layout *layout;
+    const char *dataset;
+} fsdp_h5_tensor;
+
+/* Appends the manifest's text. `records` has one per shard, and is NULL for a single file. */
+fsdp_status fsdp_h5_manifest_print(fsdp_buf *out, const fsdp_target *target,
+                                   const fsdp_h5_tensor *tensors, const uint64_t *crcs,
+                                   json_t *tree, const fsdp_h5_record *records, fsdp_error *err);
+
+/* What a reader needs of a manifest besides the catalog, in whose arena it all lives. */
+typedef struct fsdp_h5_manifest {
+    size_t tensor_count;
+    fsdp_tensor **tensors;
+    fsdp_h5_tensor *stored;  /* each tensor's `stored` points at its own */
+    fsdp_h5_record *records; /* catalog->world_size of them; not filled for a single file */
+} fsdp_h5_manifest;
+
+/* Fills all of the catalog but its tree and save id. */
+fsdp_status fsdp_h5_manifest_read(fsdp_h5_manifest *out, fsdp_catalog *catalog, const json_t *json,
+                                  fsdp_error *err);
+
+#endif

@@ -1,0 +1,222 @@
+#include "formats/hdf5/shards.h"
+
+#include "formats/hdf5/datasets.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define REWRITTEN                                                                           \
+    "another HDF5 program has rewritten it, which moves the data away from its checksums; " \
+    "restore the original"
+
+struct fsdp_h5_shard {
+    pthread_mutex_t lock;
+    bool is_open;
+    char *damage; /* why it cannot be */
+    fsdp_h5_table table;
+};
+
+fsdp_status fsdp_h5_committed_id(fsdp_save_id *id, const char *directory, fsdp_error *err)
+{
+    fsdp_buf path = {0}, text = {0};
+    fsdp_status st;
+
+    fsdp_path_join(&path, directory, FSDP_H5_MANIFEST);
+    st = path.failed ? fsdp_fail_memory(err)
+                     : fsdp_os_read_file(&text, path.data, FSDP_MAX_INDEX_SIZE, err);
+    if (st == FSDP_OK && text.size > 0 && !fsdp_envelope_resembles(text.data, text.size))
+        st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                       "%s is another program's file, and is left alone; choose another directory",
+                       path.data);
+    else if (st == FSDP_OK)
+        st = fsdp_envelope_id(id, text.data, text.size, err);
+    fsdp_buf_free(&path);
+    fsdp_buf_free(&text);
+    return st;
+}
+
+fsdp_status fsdp_h5_shards_init(fsdp_source *source, fsdp_error *err)
+{
+    fsdp_h5_reader *r = source->state;
+    size_t count = source->catalog.world_size;
+    fsdp_status st = FSDP_OK;
+
+    r->shards = fsdp_arena_alloc(&source->catalog.arena, count, sizeof *r->shards);
+    if (!r->shards)
+        return fsdp_fail_memory(err);
+    for (size_t i = 0; st == FSDP_OK && i < count; i++) {
+        pthread_mutex_init(&r->shards[i].lock, NULL);
+        r->shards[i].table = (fsdp_h5_table){.files = source->files, .file = i};
+        r->shard_count++;
+        if (source->catalog.kind == FSDP_KIND_FULL)
+            st = fsdp_files_add(source->files, NULL, source->path, err);
+        else
+            st = fsdp_files_add(source->files, source->path,
+                                fsdp_h5_shard_name(i, count, &r->save_id).text, err);
+    }
+    return st;
+}
+
+void fsdp_h5_shards_release(fsdp_source *source)
+{
+    fsdp_h5_reader *r = source->state;
+
+    for (size_t i = 0; i < r->shard_count; i++) {
+        pthread_mutex_destroy(&r->shards[i].lock);
+        fsdp_buf_free(&r->shards[i].table.pieces);
+        free(r->shards[i].damage);
+    }
+}
+
+/* A shard that is gone because a later save cleared it away is no damage. */
+static fsdp_status explain_absence(const fsdp_source *source, fsdp_status st, fsdp_error *err)
+{
+    const fsdp_h5_reader *r = source->state;
+    fsdp_save_id now;
+
+    if (st == FSDP_ERR_DAMAGED && source->catalog.kind != FSDP_KIND_FULL &&
+        fsdp_h5_committed_id(&now, source->path, NULL) == FSDP_OK &&
+        strcmp(now.text, r->save_id.text) != 0)
+        return fsdp_fail(err, FSDP_ERR_REPLACED,
+                         "the checkpoint was replaced while being read; try again");
+    return st;
+}
+
+static fsdp_status check_identity(const fsdp_source *source, size_t shard, const char *start,
+                                  fsdp_error *err)
+{
+    const fsdp_h5_reader *r = source->state;
+    fsdp_h5_header header;
+    fsdp_status st;
+
+    if (memcmp(start, FSDP_H5_SIGNATURE, strlen(FSDP_H5_SIGNATURE)) == 0)
+        return fsdp_damaged(err, REWRITTEN);
+    st = fsdp_h5_header_parse(&header, start, err);
+    if (st != FSDP_OK)
+        return st;
+    if (strcmp(header.save_id.text, r->save_id.text) != 0)
+        return source->catalog.kind == FSDP_KIND_FULL
+                   ? fsdp_fail(err, FSDP_ERR_REPLACED,
+                               "it was replaced while being read; try again")
+                   : fsdp_damaged(err,
+                                  "it is a shard of another save (%s, where the manifest has %s)",
+                                  header.save_id.text, r->save_id.text);
+    if (header.shard != shard)
+        return fsdp_damaged(err, "it is a copy of shard %" PRIu64, header.shard);
+    return FSDP_OK;
+}
+
+/* Whether the superblock agrees with the file's size, as it does after libhdf5 has written. */
+static bool is_whole_hdf5(const char *superblock, uint64_t size)
+{
+    enum {
+        VERSION_AT = 8,
+        END_AT_BEFORE_V2 = 40,
+        END_AT = 28
+    };
+    uint64_t end;
+
+    memcpy(&end, superblock + (superblock[VERSION_AT] < 2 ? END_AT_BEFORE_V2 : END_AT), sizeof end);
+    return end == size || end + FSDP_H5_HEADER_SIZE == size;
+}
+
+static fsdp_status check_header_and_size(const fsdp_source *source, size_t shard, fsdp_error *err)
+{
+    uint64_t expected = ((const fsdp_h5_reader *)source->state)->manifest.records[shard].size,
+             size = 0;
+    fsdp_status st = fsdp_files_size(&size, source->files, shard, err);
+    char start[FSDP_H5_HEADER_SIZE + 64] = "";
+
+    if (st != FSDP_OK)
+        return explain_absence(source, st, err);
+    if (size >= sizeof start) {
+        st = fsdp_files_read(source->files, shard, 0, sizeof start, start, err);
+        if (st == FSDP_OK)
+            st = check_identity(source, shard, start, err);
+    }
+    if (st != FSDP_OK || (size == expected && size >= sizeof start))
+        return st;
+    if (size >= sizeof start && is_whole_hdf5(start + FSDP_H5_HEADER_SIZE, size))
+        return fsdp_damaged(err, REWRITTEN);
+    return fsdp_damaged(err, "the file is %s: it has %" PRIu64 " bytes, not %" PRIu64,
+                        size < expected ? "truncated" : "too long", size, expected);
+}
+
+static fsdp_status check_frame(const fsdp_source *source, size_t shard, fsdp_error *err)
+{
+    const fsdp_h5_record *record =
+        &((const fsdp_h5_reader *)source->state)->manifest.records[shard];
+    uint64_t crc = 0;
+    fsdp_status st = fsdp_h5_crc_of_range(&crc, source->files, shard, FSDP_H5_HEADER_SIZE,
+                                          record->table_offset - FSDP_H5_HEADER_SIZE, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_h5_crc_of_range(&crc, source->files, shard, record->data_end,
+                                  record->size - record->data_end, err);
+    if (st == FSDP_OK && crc != record->frame_crc)
+        return fsdp_damaged(err,
+                            "the checksum of its HDF5 metadata does not match: it is damaged, or "
+                            "another HDF5 program has rewritten it");
+    return st;
+}
+
+static fsdp_status open_shard(fsdp_source *source, struct fsdp_h5_shard *s, fsdp_error *err)
+{
+    const fsdp_h5_reader *r = source->state;
+    fsdp_error cause;
+    fsdp_status st = check_header_and_size(source, s->table.file, &cause);
+
+    if (st == FSDP_OK)
+        st = check_frame(source, s->table.file, &cause);
+    if (st == FSDP_OK)
+        st = fsdp_h5_table_load(&s->table, &r->manifest, &r->save_id, &cause);
+    s->is_open = st == FSDP_OK;
+    if (st == FSDP_ERR_DAMAGED)
+        s->damage = strdup(cause.message);
+    return st == FSDP_OK ? st : fsdp_error_pass(err, &cause);
+}
+
+fsdp_status fsdp_h5_shard_table(const fsdp_h5_table **out, fsdp_source *source, size_t shard,
+                                fsdp_error *err)
+{
+    struct fsdp_h5_shard *s = &((fsdp_h5_reader *)source->state)->shards[shard];
+    fsdp_status st = FSDP_OK;
+
+    pthread_mutex_lock(&s->lock);
+    if (s->damage)
+        st = fsdp_damaged(err, "%s", s->damage);
+    else if (!s->is_open)
+        st = open_shard(source, s, err);
+    pthread_mutex_unlock(&s->lock);
+    *out = &s->table;
+    return st;
+}
+
+static fsdp_status read_part(fsdp_buf *out, const fsdp_h5_table *table, uint64_t offset,
+                             uint64_t size, fsdp_error *err)
+{
+    if (!fsdp_buf_reuse(out, size))
+        return fsdp_fail_memory(err);
+    return fsdp_files_read(table->files, table->file, offset, size, out->data, err);
+}
+
+fsdp_status fsdp_h5_shard_check(fsdp_source *source, size_t shard, bool thorough, fsdp_error *err)
+{
+    const fsdp_h5_manifest *manifest = &((const fsdp_h5_reader *)source->state)->manifest;
+    fsdp_h5_contents contents = {.tensors = manifest->stored, .record = &manifest->records[shard]};
+    fsdp_frame frame = {.data_end = contents.record->data_end};
+    fsdp_status st = fsdp_h5_shard_table(&contents.table, source, shard, err);
+
+    /* The frame has passed its checksum by now, so libhdf5 never parses damaged bytes. */
+    if (st != FSDP_OK || !thorough)
+        return st;
+    st = read_part(&frame.head, contents.table, 0, contents.record->table_offset, err);
+    if (st == FSDP_OK)
+        st = read_part(&frame.tail, contents.table, frame.data_end,
+                       contents.record->size - frame.data_end, err);
+    if (st == FSDP_OK)
+        st = fsdp_h5_audit(&frame, &contents, err);
+    fsdp_frame_free(&frame);
+    return st;
+}

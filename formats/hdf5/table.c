@@ -1,0 +1,223 @@
+#include "formats/hdf5/table.h"
+
+#include "core/crc.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MAGIC "FSDPTBL1"
+
+/* A smaller piece would gain less than its chunk index costs. */
+#define MIN_COMPRESSED_SIZE 256
+
+typedef struct {
+    char magic[8];
+    char save_id[FSDP_SAVE_ID_SIZE];
+    uint64_t piece_count, block_count;
+} table_head;
+
+_Static_assert(sizeof(table_head) == 40 && sizeof(fsdp_h5_piece) == 48 &&
+                   sizeof(fsdp_h5_block) == 24,
+               "these are sizes on disk");
+
+fsdp_h5_span fsdp_h5_span_at(const fsdp_h5_piece *piece, uint64_t offset)
+{
+    uint64_t within = offset % piece->period / piece->unit;
+
+    return (fsdp_h5_span){
+        .block = offset / piece->period * fsdp_ceil_div(piece->period, piece->unit) + within,
+        .begin = offset - offset % piece->period + within * piece->unit,
+        .size = fsdp_min(piece->unit, piece->period - within * piece->unit)};
+}
+
+static uint64_t count_blocks(const fsdp_h5_piece *piece, uint64_t bytes)
+{
+    return bytes == 0 ? 0 : fsdp_h5_span_at(piece, bytes - 1).block + 1;
+}
+
+/* A chunk must be a box, and we want it contiguous: some slices of the first dimension whose
+ * slices fit a window. They are shared out evenly, since HDF5 pads the last chunk. */
+static void choose_chunks(fsdp_h5_piece *piece, const fsdp_box *box, size_t element_size)
+{
+    uint64_t strides[FSDP_MAX_DIMS], chunks;
+    size_t d = 0;
+
+    fsdp_box_strides(strides, box, element_size);
+    while (strides[d] > FSDP_WINDOW_SIZE)
+        d++;
+    chunks = fsdp_ceil_div(box->extent[d], FSDP_WINDOW_SIZE / strides[d]);
+    piece->codec = FSDP_H5_ZSTD;
+    piece->unit = fsdp_ceil_div(box->extent[d], chunks) * strides[d];
+    piece->period = box->extent[d] * strides[d];
+}
+
+void fsdp_h5_table_add(fsdp_h5_table *table, const fsdp_h5_tensor *tensors, size_t tensor,
+                       size_t piece, fsdp_compression compression)
+{
+    const fsdp_h5_tensor *stored = &tensors[tensor];
+    uint64_t bytes = fsdp_tensor_piece_bytes(stored->tensor, stored->layout, piece);
+    fsdp_h5_piece added = {tensor,          piece, FSDP_H5_PLAIN,
+                           FSDP_BLOCK_SIZE, bytes, table->block_count};
+
+    if (compression == FSDP_COMPRESS_ZSTD && bytes >= MIN_COMPRESSED_SIZE) {
+        fsdp_box box = fsdp_layout_box(stored->layout, piece);
+
+        choose_chunks(&added, &box, fsdp_tensor_element_size(stored->tensor));
+    }
+    table->block_count += count_blocks(&added, bytes);
+    fsdp_buf_add(&table->pieces, &added, sizeof added);
+}
+
+static int by_place(const void *left, const void *right)
+{
+    const fsdp_h5_piece *a = left, *b = right;
+
+    return a->tensor != b->tensor ? fsdp_order(a->tensor, b->tensor)
+                                  : fsdp_order(a->piece, b->piece);
+}
+
+const fsdp_h5_piece *fsdp_h5_table_find(const fsdp_h5_table *table, size_t tensor, size_t piece)
+{
+    fsdp_h5_piece wanted = {.tensor = tensor, .piece = piece};
+
+    if (table->pieces.size == 0)
+        return NULL;
+    return bsearch(&wanted, table->pieces.data, fsdp_h5_piece_count(table), sizeof wanted,
+                   by_place);
+}
+
+static uint64_t block_offset(const fsdp_h5_table *table, uint64_t block)
+{
+    return table->offset + sizeof(table_head) + table->pieces.size + block * sizeof(fsdp_h5_block);
+}
+
+uint64_t fsdp_h5_table_size(const fsdp_h5_table *table)
+{
+    return block_offset(table, table->block_count) - table->offset;
+}
+
+fsdp_status fsdp_h5_blocks_read(fsdp_h5_block *out, const fsdp_h5_table *table,
+                                const fsdp_h5_piece *piece, uint64_t first, size_t count,
+                                fsdp_error *err)
+{
+    return fsdp_files_read(table->files, table->file,
+                           block_offset(table, piece->first_block + first), count * sizeof *out,
+                           out, err);
+}
+
+fsdp_status fsdp_h5_blocks_write(const fsdp_h5_table *table, const fsdp_h5_piece *piece,
+                                 uint64_t first, size_t count, const fsdp_h5_block *blocks,
+                                 fsdp_error *err)
+{
+    return fsdp_files_write(table->files, table->file,
+                            block_offset(table, piece->first_block + first), count * sizeof *blocks,
+                            blocks, err);
+}
+
+fsdp_status fsdp_h5_crc_of_range(uint64_t *crc, fsdp_files *files, size_t file, uint64_t offset,
+                                 uint64_t size, fsdp_error *err)
+{
+    char part[16 * FSDP_KIB];
+
+    for (uint64_t done = 0; done < size; done += sizeof part) {
+        size_t count = fsdp_min(sizeof part, size - done);
+        fsdp_status st = fsdp_files_read(files, file, offset + done, count, part, err);
+
+        if (st != FSDP_OK)
+            return st;
+        *crc = fsdp_crc64(*crc, part, count);
+    }
+    return FSDP_OK;
+}
+
+fsdp_status fsdp_h5_table_finish(fsdp_h5_record *record, const fsdp_h5_table *table,
+                                 const fsdp_save_id *id, fsdp_error *err)
+{
+    table_head head = {.piece_count = fsdp_h5_piece_count(table),
+                       .block_count = table->block_count};
+    fsdp_status st;
+
+    memcpy(head.magic, MAGIC, sizeof head.magic);
+    memcpy(head.save_id, id->text, sizeof head.save_id);
+    record->table_offset = table->offset;
+    record->table_size = fsdp_h5_table_size(table);
+    record->table_crc = 0;
+    st = fsdp_files_write(table->files, table->file, table->offset, sizeof head, &head, err);
+    if (st == FSDP_OK)
+        st = fsdp_files_write(table->files, table->file, table->offset + sizeof head,
+                              table->pieces.size, table->pieces.data, err);
+    if (st == FSDP_OK)
+        st = fsdp_h5_crc_of_range(&record->table_crc, table->files, table->file, table->offset,
+                                  record->table_size, err);
+    return st;
+}
+
+static bool is_sound(const fsdp_h5_piece *piece, const fsdp_h5_table *table,
+                     const fsdp_h5_manifest *manifest)
+{
+    const fsdp_h5_tensor *stored;
+    uint64_t bytes, element_size;
+
+    if (piece->tensor >= manifest->tensor_count)
+        return false;
+    stored = &manifest->stored[piece->tensor];
+    if (piece->piece >= stored->layout->count ||
+        fsdp_layout_file(stored->layout, piece->piece) != table->file)
+        return false;
+    bytes = fsdp_tensor_piece_bytes(stored->tensor, stored->layout, piece->piece);
+    element_size = fsdp_tensor_element_size(stored->tensor);
+    if (piece->unit == 0 || piece->unit > FSDP_WINDOW_SIZE || piece->unit % element_size != 0)
+        return false;
+    if (piece->codec == FSDP_H5_PLAIN
+            ? piece->period != bytes
+            : piece->codec != FSDP_H5_ZSTD || piece->period < piece->unit ||
+                  bytes % piece->period != 0 || piece->period % element_size != 0)
+        return false;
+    return fsdp_within(piece->first_block, count_blocks(piece, bytes), table->block_count);
+}
+
+static fsdp_status read_pieces(fsdp_h5_table *table, uint64_t size, const fsdp_save_id *id,
+                               fsdp_error *err)
+{
+    table_head head;
+    fsdp_status st =
+        fsdp_files_read(table->files, table->file, table->offset, sizeof head, &head, err);
+
+    if (st != FSDP_OK)
+        return st;
+    if (memcmp(head.magic, MAGIC, sizeof head.magic) != 0 ||
+        memcmp(head.save_id, id->text, sizeof head.save_id) != 0 ||
+        head.piece_count > size / sizeof(fsdp_h5_piece) ||
+        head.block_count > size / sizeof(fsdp_h5_block))
+        return fsdp_damaged(err, "its table is malformed");
+    table->block_count = head.block_count;
+    if (!fsdp_buf_reuse(&table->pieces, head.piece_count * sizeof(fsdp_h5_piece)))
+        return fsdp_fail_memory(err);
+    if (fsdp_h5_table_size(table) != size)
+        return fsdp_damaged(err, "its table is malformed");
+    return fsdp_files_read(table->files, table->file, table->offset + sizeof head,
+                           table->pieces.size, table->pieces.data, err);
+}
+
+fsdp_status fsdp_h5_table_load(fsdp_h5_table *table, const fsdp_h5_manifest *manifest,
+                               const fsdp_save_id *id, fsdp_error *err)
+{
+    const fsdp_h5_record *record = &manifest->records[table->file];
+    uint64_t crc = 0;
+    fsdp_status st;
+
+    table->offset = record->table_offset;
+    st = fsdp_h5_crc_of_range(&crc, table->files, table->file, table->offset, record->table_size,
+                              err);
+    if (st == FSDP_OK && crc != record->table_crc)
+        st = fsdp_damaged(err, "the checksum of its table does not match");
+    if (st == FSDP_OK)
+        st = read_pieces(table, record->table_size, id, err);
+    for (size_t i = 0; st == FSDP_OK && i < fsdp_h5_piece_count(table); i++) {
+        const fsdp_h5_piece *piece = fsdp_h5_piece_at(table, i);
+
+        if (!is_sound(piece, table, manifest) || (i > 0 && by_place(piece - 1, piece) >= 0))
+            st = fsdp_damaged(err, "piece %zu of its table does not fit the manifest", i);
+    }
+    return st;
+}

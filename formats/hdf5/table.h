@@ -1,0 +1,83 @@
+/* A shard's table: its pieces, and the place and checksum of each of their blocks.
+ *
+ * The structs here are the bytes on disk. Blocks stay there, to be read or written a few at a
+ * time, so memory does not grow with the checkpoint's size. */
+#ifndef FSDP_HDF5_TABLE_H
+#define FSDP_HDF5_TABLE_H
+
+#include "core/files.h"
+#include "formats/hdf5/manifest.h"
+
+enum {
+    FSDP_H5_PLAIN = 0,
+    FSDP_H5_ZSTD = 1
+};
+
+/* A piece's bytes are cut into periods, and each period into blocks of `unit` bytes and perhaps a
+ * shorter last one. A plain piece is one period. A compressed block is an HDF5 chunk. */
+typedef struct fsdp_h5_piece {
+    uint64_t tensor, piece; /* pieces are sorted by these */
+    uint64_t codec;
+    uint64_t unit, period;
+    uint64_t first_block;
+} fsdp_h5_piece;
+
+typedef struct fsdp_h5_block {
+    uint64_t offset, size, crc; /* of the stored bytes */
+} fsdp_h5_block;
+
+typedef struct fsdp_h5_table {
+    fsdp_files *files;
+    size_t file;
+    uint64_t offset;
+    fsdp_buf pieces;
+    uint64_t block_count;
+} fsdp_h5_table;
+
+static inline size_t fsdp_h5_piece_count(const fsdp_h5_table *table)
+{
+    return table->pieces.size / sizeof(fsdp_h5_piece);
+}
+
+static inline const fsdp_h5_piece *fsdp_h5_piece_at(const fsdp_h5_table *table, size_t index)
+{
+    return (const fsdp_h5_piece *)table->pieces.data + index;
+}
+
+/* Which of a piece's blocks holds byte `offset`, and which bytes that block holds. */
+typedef struct fsdp_h5_span {
+    uint64_t block, begin, size;
+} fsdp_h5_span;
+
+fsdp_h5_span fsdp_h5_span_at(const fsdp_h5_piece *piece, uint64_t offset);
+
+/* Chooses the codec and the blocks of a piece, and adds it. */
+void fsdp_h5_table_add(fsdp_h5_table *table, const fsdp_h5_tensor *tensors, size_t tensor,
+                       size_t piece, fsdp_compression compression);
+
+/* NULL if the table lacks it. */
+const fsdp_h5_piece *fsdp_h5_table_find(const fsdp_h5_table *table, size_t tensor, size_t piece);
+
+uint64_t fsdp_h5_table_size(const fsdp_h5_table *table);
+
+/* `first` counts within the piece. */
+fsdp_status fsdp_h5_blocks_read(fsdp_h5_block *out, const fsdp_h5_table *table,
+                                const fsdp_h5_piece *piece, uint64_t first, size_t count,
+                                fsdp_error *err);
+fsdp_status fsdp_h5_blocks_write(const fsdp_h5_table *table, const fsdp_h5_piece *piece,
+                                 uint64_t first, size_t count, const fsdp_h5_block *blocks,
+                                 fsdp_error *err);
+
+/* Once all blocks are written: writes the rest, and fills in the record's table fields. */
+fsdp_status fsdp_h5_table_finish(fsdp_h5_record *record, const fsdp_h5_table *table,
+                                 const fsdp_save_id *id, fsdp_error *err);
+
+/* Reads the pieces into a table that has its file, and checks them against the manifest. */
+fsdp_status fsdp_h5_table_load(fsdp_h5_table *table, const fsdp_h5_manifest *manifest,
+                               const fsdp_save_id *id, fsdp_error *err);
+
+/* Continues `crc` over a stretch of a file. */
+fsdp_status fsdp_h5_crc_of_range(uint64_t *crc, fsdp_files *files, size_t file, uint64_t offset,
+                                 uint64_t size, fsdp_error *err);
+
+#endif

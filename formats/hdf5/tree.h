@@ -1,0 +1,26 @@
+/* The tree as the manifest's JSON. Plain JSON serves where it is exact, and tagged objects where
+ * it is not. Large values and pickles go into a heap, which is stored in the first shard. */
+#ifndef FSDP_HDF5_TREE_H
+#define FSDP_HDF5_TREE_H
+
+#include "core/json.h"
+
+/* Tensors become their ids. NULL if memory runs out. */
+json_t *fsdp_h5_tree_to_json(const fsdp_node *node, fsdp_buf *heap);
+
+typedef struct fsdp_h5_tree_reader {
+    fsdp_arena *arena;
+    fsdp_tensor *const *tensors;
+    size_t tensor_count;
+    uint64_t heap_size;
+    /* Appends bytes of the heap, checked against `crc`. */
+    fsdp_status (*read_heap)(fsdp_buf *out, void *context, uint64_t offset, size_t size,
+                             uint64_t crc, fsdp_error *err);
+    void *context;
+} fsdp_h5_tree_reader;
+
+/* A leaf whose bytes in the heap are damaged becomes an unreadable node. */
+fsdp_status fsdp_h5_tree_from_json(fsdp_node **out, const fsdp_h5_tree_reader *reader,
+                                   const json_t *json, fsdp_error *err);
+
+#endif

@@ -1,0 +1,326 @@
+/* Every plain piece has its place before the first byte moves, and compressed chunks are appended
+ * as they come. So workers share nothing but one counter a shard, and libhdf5 comes in last. */
+#include "formats/hdf5/write.h"
+
+#include "core/crc.h"
+#include "formats/hdf5/codec.h"
+#include "formats/hdf5/datasets.h"
+#include "formats/hdf5/names.h"
+#include "formats/hdf5/tree.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    fsdp_h5_table table;
+    _Atomic uint64_t end; /* of its data so far */
+} shard;
+
+/* Where one run of an item goes. */
+typedef struct {
+    shard *shard;
+    size_t entry;    /* in its table */
+    uint64_t offset; /* of a plain piece */
+} place;
+
+typedef struct {
+    fsdp_sink sink;
+    fsdp_target target;
+    fsdp_arena arena;
+    fsdp_files *files;
+    shard *shards; /* those that this process writes, numbered as `files` are */
+    fsdp_h5_tensor *tensors;
+    json_t *tree; /* in the process that writes shard 0 */
+    fsdp_buf heap;
+} writer;
+
+static const place *place_of(const fsdp_item *item, size_t run)
+{
+    return (const place *)item->target + run;
+}
+
+static const fsdp_h5_piece *piece_at(const place *at)
+{
+    return fsdp_h5_piece_at(&at->shard->table, at->entry);
+}
+
+static void describe(fsdp_run *run, const fsdp_sink *sink, const fsdp_item *item, size_t index)
+{
+    const fsdp_h5_piece *piece = piece_at(place_of(item, index));
+
+    run->box = fsdp_layout_box(((const writer *)sink)->tensors[piece->tensor].layout, piece->piece);
+    run->count = fsdp_box_volume(&run->box);
+    run->unit = piece->unit;
+    run->period = piece->period;
+}
+
+static fsdp_status write_plain(const place *at, uint64_t offset, const fsdp_window *window,
+                               fsdp_error *err)
+{
+    const fsdp_h5_table *table = &at->shard->table;
+    fsdp_h5_block blocks[FSDP_WINDOW_SIZE / FSDP_BLOCK_SIZE];
+    size_t count = fsdp_ceil_div(window->size, FSDP_BLOCK_SIZE);
+    fsdp_status st = fsdp_files_write(table->files, table->file, at->offset + offset, window->size,
+                                      window->data, err);
+
+    for (size_t i = 0; i < count; i++)
+        blocks[i] =
+            (fsdp_h5_block){.offset = at->offset + offset + i * FSDP_BLOCK_SIZE,
+                            .size = fsdp_min(FSDP_BLOCK_SIZE, window->size - i * FSDP_BLOCK_SIZE),
+                            .crc = window->block_crcs[i]};
+    if (st != FSDP_OK)
+        return st;
+    return fsdp_h5_blocks_write(table, piece_at(at), offset / FSDP_BLOCK_SIZE, count, blocks, err);
+}
+
+/* Sets *offset to where the bytes went. */
+static fsdp_status append(uint64_t *offset, shard *s, const fsdp_buf *bytes, fsdp_error *err)
+{
+    *offset = atomic_fetch_add(&s->end, bytes->size);
+    return fsdp_files_write(s->table.files, s->table.file, *offset, bytes->size, bytes->data, err);
+}
+
+static void clear_codec(void *codec)
+{
+    fsdp_h5_codec_free(codec);
+}
+
+static fsdp_status write_chunks(const place *at, uint64_t offset, const fsdp_window *window,
+                                fsdp_error *err)
+{
+    const fsdp_h5_piece *piece = piece_at(at);
+    fsdp_h5_codec *codec = fsdp_workspace_get(window->workspace, sizeof *codec, clear_codec);
+    fsdp_status st = FSDP_OK;
+
+    if (!codec)
+        return fsdp_fail_memory(err);
+    for (size_t done = 0; st == FSDP_OK && done < window->size; done += piece->unit) {
+        fsdp_h5_span span = fsdp_h5_span_at(piece, offset + done);
+        fsdp_h5_block block;
+
+        st = fsdp_h5_pack(codec, window->item->tensor->info.dtype,
+                          (const char *)window->data + done, span.size, piece->unit, err);
+        if (st != FSDP_OK)
+            break;
+        block.size = codec->packed.size;
+        block.crc = fsdp_crc64(0, codec->packed.data, codec->packed.size);
+        st = append(&block.offset, at->shard, &codec->packed, err);
+        if (st == FSDP_OK)
+            st = fsdp_h5_blocks_write(&at->shard->table, piece, span.block, 1, &block, err);
+    }
+    return st;
+}
+
+static fsdp_status write_window(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err)
+{
+    const place *at = place_of(window->item, window->run);
+    uint64_t offset = window->first * fsdp_tensor_element_size(window->item->tensor);
+    fsdp_status st = piece_at(at)->codec == FSDP_H5_PLAIN ? write_plain(at, offset, window, err)
+                                                          : write_chunks(at, offset, window, err);
+
+    return fsdp_files_blame(at->shard->table.files, at->shard->table.file, st, err);
+}
+
+/* Has libhdf5 describe the finished data, and writes that and the header around it. */
+static fsdp_status write_frame(const writer *w, const shard *s, fsdp_h5_header *header,
+                               fsdp_error *err)
+{
+    fsdp_h5_record *record = &header->record;
+    fsdp_h5_contents contents = {&s->table, w->tensors, record,
+                                 header->is_full ? w->target.catalog : NULL,
+                                 header->manifest_offset};
+    fsdp_frame frame = {.data_end = record->data_end};
+    char *head = fsdp_buf_extend(&frame.head, FSDP_H5_TABLE_OFFSET);
+    fsdp_status st;
+
+    if (!head)
+        return fsdp_fail_memory(err);
+    memset(head, 0, frame.head.size);
+    st = fsdp_h5_describe(&frame, &contents, err);
+    if (st == FSDP_OK) {
+        record->size = record->data_end + frame.tail.size;
+        record->frame_crc = fsdp_crc64(
+            fsdp_crc64(0, head + FSDP_H5_HEADER_SIZE, frame.head.size - FSDP_H5_HEADER_SIZE),
+            frame.tail.data, frame.tail.size);
+        frame.head.size = 0; /* the header goes over the zeros of the user block */
+        st = fsdp_h5_header_print(&frame.head, header, err);
+    }
+    if (st == FSDP_OK)
+        st = fsdp_files_write(w->files, s->table.file, 0, FSDP_H5_TABLE_OFFSET, frame.head.data,
+                              err);
+    if (st == FSDP_OK)
+        st = fsdp_files_write(w->files, s->table.file, record->data_end, frame.tail.size,
+                              frame.tail.data, err);
+    fsdp_frame_free(&frame);
+    return st;
+}
+
+static fsdp_status finish_shard(fsdp_buf *receipt, writer *w, shard *s, const uint64_t *crcs,
+                                fsdp_error *err)
+{
+    fsdp_h5_header header = {.save_id = w->target.save_id,
+                             .shard = w->target.first_shard + s->table.file,
+                             .world_size = w->target.world_size,
+                             .is_full = w->target.kind == FSDP_KIND_FULL,
+                             .record.values_offset = s->end};
+    fsdp_status st = fsdp_h5_table_finish(&header.record, &s->table, &header.save_id, err);
+    fsdp_buf manifest = {0};
+
+    if (st == FSDP_OK && header.shard == 0) {
+        header.record.values_size = w->heap.size;
+        st = append(&header.record.values_offset, s, &w->heap, err);
+    }
+    if (st == FSDP_OK && header.is_full)
+        st = fsdp_h5_manifest_print(&manifest, &w->target, w->tensors, crcs, w->tree, NULL, err);
+    if (st == FSDP_OK && header.is_full)
+        st = append(&header.manifest_offset, s, &manifest, err);
+    fsdp_buf_free(&manifest);
+    header.record.data_end = s->end;
+    if (st == FSDP_OK)
+        st = write_frame(w, s, &header, err);
+    fsdp_buf_add(receipt, &header.record, sizeof header.record);
+    return st;
+}
+
+static fsdp_status finish(fsdp_buf *receipt, fsdp_sink *sink, const uint64_t *crcs, fsdp_error *err)
+{
+    writer *w = (writer *)sink;
+    fsdp_status st = FSDP_OK;
+
+    /* All frames first, while the disk is still busy with the data. */
+    for (size_t i = 0; st == FSDP_OK && i < w->target.shard_count; i++)
+        st = fsdp_files_blame(w->files, i, finish_shard(receipt, w, &w->shards[i], crcs, err), err);
+    for (size_t i = 0; st == FSDP_OK && i < w->target.shard_count; i++)
+        st = fsdp_files_blame(w->files, i, fsdp_files_finish(w->files, i, err), err);
+    return st == FSDP_OK ? fsdp_buf_check(receipt, err) : st;
+}
+
+static fsdp_status seal(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
+                        const fsdp_buf *receipts, fsdp_error *err)
+{
+    writer *w = (writer *)sink;
+
+    if (receipts->size != w->target.world_size * sizeof(fsdp_h5_record))
+        return fsdp_fail(err, FSDP_ERR_COMM, "the ranks did not account for every shard");
+    return fsdp_h5_manifest_print(out, &w->target, w->tensors, crcs, w->tree,
+                                  (const fsdp_h5_record *)receipts->data, err);
+}
+
+static void release(fsdp_sink *sink)
+{
+    writer *w = (writer *)sink;
+
+    for (size_t i = 0; w->shards && i < w->target.shard_count; i++)
+        fsdp_buf_free(&w->shards[i].table.pieces);
+    fsdp_files_free(w->files);
+    json_decref(w->tree);
+    fsdp_buf_free(&w->heap);
+    fsdp_arena_free(&w->arena);
+    free(w);
+}
+
+/* Enters the tensor's pieces that are ours into their tables, and makes an item of them. */
+static fsdp_status add_item(writer *w, size_t id, fsdp_buf *places, fsdp_error *err)
+{
+    const fsdp_h5_tensor *stored = &w->tensors[id];
+    fsdp_item item = {.tensor = stored->tensor};
+
+    places->size = 0;
+    for (size_t piece = 0; piece < stored->layout->count; piece++) {
+        size_t ours = fsdp_layout_file(stored->layout, piece) - w->target.first_shard;
+        place at;
+
+        if (ours >= w->target.shard_count)
+            continue;
+        at = (place){&w->shards[ours], fsdp_h5_piece_count(&w->shards[ours].table), 0};
+        fsdp_h5_table_add(&at.shard->table, w->tensors, id, piece, w->target.compression);
+        if (at.shard->table.pieces.failed)
+            return fsdp_fail_memory(err);
+        fsdp_buf_add(places, &at, sizeof at);
+        item.run_count++;
+    }
+    if (item.run_count == 0)
+        return FSDP_OK;
+    item.target = fsdp_arena_copy(&w->arena, places->data, places->size);
+    w->sink.items[w->sink.item_count++] = item;
+    return item.target ? fsdp_buf_check(places, err) : fsdp_fail_memory(err);
+}
+
+static void place_plain_pieces(writer *w)
+{
+    for (size_t i = 0; i < w->target.shard_count; i++)
+        w->shards[i].end = FSDP_H5_TABLE_OFFSET + fsdp_h5_table_size(&w->shards[i].table);
+    for (size_t i = 0; i < w->sink.item_count; i++) {
+        place *places = w->sink.items[i].target;
+
+        for (place *at = places; at < places + w->sink.items[i].run_count; at++)
+            if (piece_at(at)->codec == FSDP_H5_PLAIN)
+                at->offset = atomic_fetch_add(&at->shard->end, piece_at(at)->period);
+    }
+}
+
+static fsdp_status create_files(writer *w, fsdp_error *err)
+{
+    const fsdp_target *target = &w->target;
+    fsdp_status st = fsdp_files_new(&w->files, true, err);
+
+    for (size_t i = 0; st == FSDP_OK && i < target->shard_count; i++) {
+        fsdp_h5_name name =
+            fsdp_h5_shard_name(target->first_shard + i, target->world_size, &target->save_id);
+
+        w->shards[i].table =
+            (fsdp_h5_table){.files = w->files, .file = i, .offset = FSDP_H5_TABLE_OFFSET};
+        st = target->kind == FSDP_KIND_FULL
+                 ? fsdp_files_add(w->files, NULL, target->path, err)
+                 : fsdp_files_add(w->files, target->path, name.text, err);
+        if (st == FSDP_OK)
+            st = fsdp_files_blame(w->files, i, fsdp_files_create(w->files, i, err), err);
+    }
+    return st;
+}
+
+static fsdp_status plan(writer *w, fsdp_error *err)
+{
+    const fsdp_catalog *catalog = w->target.catalog;
+    fsdp_buf places = {0};
+    fsdp_status st;
+
+    w->shards = fsdp_arena_alloc(&w->arena, w->target.shard_count, sizeof *w->shards);
+    w->tensors = fsdp_arena_alloc(&w->arena, catalog->tensor_count, sizeof *w->tensors);
+    w->sink.items = fsdp_arena_alloc(&w->arena, catalog->tensor_count, sizeof *w->sink.items);
+    if (w->target.first_shard == 0)
+        w->tree = fsdp_h5_tree_to_json(catalog->root, &w->heap);
+    if (!w->shards || !w->tensors || !w->sink.items || w->heap.failed ||
+        (w->target.first_shard == 0 && !w->tree))
+        return fsdp_fail_memory(err);
+    for (size_t i = 0; i < catalog->tensor_count; i++)
+        w->tensors[i] =
+            (fsdp_h5_tensor){.tensor = catalog->tensors[i], .layout = w->target.layouts[i]};
+    st = fsdp_h5_name_tensors(w->tensors, &w->arena, catalog, err);
+    if (st == FSDP_OK)
+        st = create_files(w, err);
+    for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++)
+        st = add_item(w, i, &places, err);
+    if (st == FSDP_OK)
+        place_plain_pieces(w);
+    fsdp_buf_free(&places);
+    return st;
+}
+
+fsdp_status fsdp_h5_create(fsdp_sink **out, const fsdp_target *target, fsdp_error *err)
+{
+    static const fsdp_sink_ops ops = {.describe = describe,
+                                      .write = write_window,
+                                      .finish = finish,
+                                      .seal = seal,
+                                      .release = release};
+    writer *w = calloc(1, sizeof *w);
+
+    *out = (fsdp_sink *)w;
+    if (!w)
+        return fsdp_fail_memory(err);
+    w->sink.ops = &ops;
+    w->target = *target;
+    return plan(w, err);
+}
