@@ -1,0 +1,154 @@
+#include "formats/dcp/storage.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_NAME_SIZE (64 * FSDP_KIB)
+
+static fsdp_status malformed(fsdp_error *err)
+{
+    return fsdp_damaged(err, "its storage_data is malformed");
+}
+
+static fsdp_status make_key(fsdp_buf *key, const fsdp_py *name, const fsdp_box *chunk,
+                            fsdp_error *err)
+{
+    if (!fsdp_py_string(name) || name->text.size > MAX_NAME_SIZE)
+        return malformed(err);
+    key->size = 0;
+    fsdp_buf_sized(key, name->text.data, name->text.size);
+    if (chunk)
+        fsdp_buf_sized(key, chunk->offset, chunk->ndim * sizeof(uint64_t));
+    return fsdp_buf_check(key, err);
+}
+
+static int by_version(const void *a, const void *b)
+{
+    return strverscmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static fsdp_status collect_paths(fsdp_buf *paths, const fsdp_py *data, fsdp_error *err)
+{
+    fsdp_interner seen = {0};
+    fsdp_status st = FSDP_OK;
+
+    for (size_t i = 1; st == FSDP_OK && i < data->items.count; i += 2) {
+        const fsdp_py *path = fsdp_py_attribute(data->items.at[i], "relative_path");
+        size_t known = seen.count, number;
+
+        if (!fsdp_py_string(path))
+            st = malformed(err);
+        else if (!fsdp_path_stays_inside(path->text.data, path->text.size))
+            st =
+                fsdp_damaged(err, "it names the file '%s', outside its directory", path->text.data);
+        else
+            st = fsdp_intern(&number, &seen, path->text.data, path->text.size, err);
+        if (seen.count > known)
+            fsdp_buf_add(paths, &path->text.data, sizeof(char *));
+    }
+    fsdp_interner_free(&seen);
+    return st == FSDP_OK ? fsdp_buf_check(paths, err) : st;
+}
+
+static fsdp_status number_files(fsdp_interner *numbers, fsdp_source *source, const fsdp_py *data,
+                                fsdp_error *err)
+{
+    fsdp_buf list = {0};
+    fsdp_status st = collect_paths(&list, data, err);
+    size_t count = list.size / sizeof(char *), number;
+    const char **paths = (const char **)list.data;
+
+    if (count > 0)
+        qsort(paths, count, sizeof *paths, by_version);
+    for (size_t i = 0; st == FSDP_OK && i < count; i++) {
+        st = fsdp_intern(&number, numbers, paths[i], strlen(paths[i]), err);
+        if (st == FSDP_OK)
+            st = fsdp_files_add(source->files, source->path, paths[i], err);
+    }
+    fsdp_buf_free(&list);
+    return st;
+}
+
+static fsdp_status read_extent(fsdp_extent *out, const fsdp_interner *files, const fsdp_py *info,
+                               fsdp_error *err)
+{
+    const fsdp_py *path = fsdp_py_attribute(info, "relative_path");
+    const fsdp_py *transforms = fsdp_py_attribute(info, "transform_descriptors");
+    const char *last = fsdp_py_string(fsdp_py_item(transforms, fsdp_py_length(transforms) - 1));
+
+    if (!fsdp_interned(&out->file, files, path->text.data, path->text.size) ||
+        !fsdp_py_size(&out->offset, fsdp_py_attribute(info, "offset")) ||
+        !fsdp_py_size(&out->size, fsdp_py_attribute(info, "length")))
+        return malformed(err);
+    out->is_zstd = fsdp_py_length(transforms) > 0;
+    if (out->is_zstd &&
+        (fsdp_py_length(transforms) > 1 || !last || strcmp(last, "stream.zstd/1") != 0))
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                         "its data went through the extension '%s'; only stream.zstd/1 can be read",
+                         last ? last : "?");
+    return FSDP_OK;
+}
+
+static fsdp_status add_item(fsdp_dcp_storage *storage, const fsdp_py *index,
+                            const fsdp_extent *extent, fsdp_error *err)
+{
+    size_t known = storage->keys.count, number;
+    fsdp_box chunk;
+    bool is_chunk = fsdp_py_dims(chunk.offset, &chunk.ndim, fsdp_py_attribute(index, "offset"));
+    fsdp_status st =
+        make_key(&storage->key, fsdp_py_attribute(index, "fqn"), is_chunk ? &chunk : NULL, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_intern(&number, &storage->keys, storage->key.data, storage->key.size, err);
+    if (st != FSDP_OK)
+        return st;
+    if (number < known)
+        return malformed(err);
+    fsdp_buf_add(&storage->extents, extent, sizeof *extent);
+    return fsdp_buf_check(&storage->extents, err);
+}
+
+fsdp_status fsdp_dcp_storage_read(fsdp_dcp_storage *storage, fsdp_source *source,
+                                  const fsdp_py *data, fsdp_error *err)
+{
+    fsdp_interner files = {0};
+    fsdp_status st = data ? number_files(&files, source, data, err) : malformed(err);
+    uint64_t *sizes = fsdp_arena_alloc(&source->catalog.arena, files.count, sizeof *sizes);
+
+    source->state = sizes;
+    if (st == FSDP_OK && !sizes)
+        st = fsdp_fail_memory(err);
+    for (size_t i = 0; st == FSDP_OK && i < data->items.count; i += 2) {
+        fsdp_extent extent;
+
+        st = read_extent(&extent, &files, data->items.at[i + 1], err);
+        if (st != FSDP_OK)
+            break;
+        sizes[extent.file] = fsdp_max(sizes[extent.file], extent.offset + extent.size);
+        st = add_item(storage, data->items.at[i], &extent, err);
+    }
+    fsdp_interner_free(&files);
+    return st;
+}
+
+void fsdp_dcp_storage_free(fsdp_dcp_storage *storage)
+{
+    fsdp_interner_free(&storage->keys);
+    fsdp_buf_free(&storage->extents);
+    fsdp_buf_free(&storage->key);
+}
+
+fsdp_status fsdp_dcp_storage_find(fsdp_extent *out, fsdp_dcp_storage *storage, const fsdp_py *name,
+                                  const fsdp_box *chunk, fsdp_error *err)
+{
+    fsdp_status st = make_key(&storage->key, name, chunk, err);
+    size_t number;
+
+    if (st != FSDP_OK)
+        return st;
+    if (!fsdp_interned(&number, &storage->keys, storage->key.data, storage->key.size))
+        return fsdp_damaged(err, "no file is given for %s",
+                            chunk ? fsdp_show_box(chunk).text : "it");
+    *out = ((const fsdp_extent *)storage->extents.data)[number];
+    return FSDP_OK;
+}

@@ -1,0 +1,27 @@
+/* The `storage_data` of DCP's metadata: which range of which file holds each item. */
+#ifndef FSDP_DCP_STORAGE_H
+#define FSDP_DCP_STORAGE_H
+
+#include "core/intern.h"
+#include "core/source.h"
+#include "formats/torch/match.h"
+#include "formats/torch/range.h"
+
+/* Start from {0}. */
+typedef struct fsdp_dcp_storage {
+    fsdp_interner keys;
+    fsdp_buf extents;
+    fsdp_buf key;
+} fsdp_dcp_storage;
+
+/* Adds the files to the source, in order of their numbers, and sets the source's `state` to the
+ * least size that each must have. */
+fsdp_status fsdp_dcp_storage_read(fsdp_dcp_storage *storage, fsdp_source *source,
+                                  const fsdp_py *data, fsdp_error *err);
+void fsdp_dcp_storage_free(fsdp_dcp_storage *storage);
+
+/* `chunk` is NULL for an item that is not a tensor. */
+fsdp_status fsdp_dcp_storage_find(fsdp_extent *out, fsdp_dcp_storage *storage, const fsdp_py *name,
+                                  const fsdp_box *chunk, fsdp_error *err);
+
+#endif

@@ -1,0 +1,8 @@
+#include "formats/formats.h"
+
+const fsdp_format *const fsdp_formats[] = {
+    &fsdp_hdf5_format,
+    &fsdp_dcp_format,
+    &fsdp_safetensors_format,
+    NULL,
+};

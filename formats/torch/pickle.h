@@ -1,0 +1,71 @@
+/* An inert pickle reader. Where Python would import a name or call it, this only notes that it
+ * would, so nothing in a file can run. The result is a graph: it may share and cycle. */
+#ifndef FSDP_TORCH_PICKLE_H
+#define FSDP_TORCH_PICKLE_H
+
+#include "core/arena.h"
+#include "core/box.h"
+
+typedef enum fsdp_py_type {
+    FSDP_PY_NONE,
+    FSDP_PY_BOOL,
+    FSDP_PY_INT,
+    FSDP_PY_FLOAT,
+    FSDP_PY_LONG, /* beyond 64 bits: `text` is two's complement, little-endian */
+    FSDP_PY_STR,
+    FSDP_PY_BYTES,
+    FSDP_PY_BYTEARRAY,
+    FSDP_PY_TUPLE,
+    FSDP_PY_LIST,
+    FSDP_PY_DICT, /* `items` has keys and values in turn */
+    FSDP_PY_SET,
+    FSDP_PY_FROZENSET,
+    FSDP_PY_GLOBAL,
+    FSDP_PY_CALL,
+    FSDP_PY_PERSISTENT
+} fsdp_py_type;
+
+typedef struct fsdp_py fsdp_py;
+
+/* What a call would have made, and what the pickle then did to that. Unused parts are NULL. */
+typedef struct fsdp_py_call {
+    unsigned char opcode; /* REDUCE, NEWOBJ or NEWOBJ_EX */
+    fsdp_py *callee, *args, *kwargs;
+    fsdp_py *appended; /* a list */
+    fsdp_py *assigned; /* a dict */
+    fsdp_py *state;
+} fsdp_py_call;
+
+struct fsdp_py {
+    fsdp_py_type type;
+    uint32_t memo; /* for fsdp_repickle() */
+    union {
+        int64_t integer;
+        double real;
+        struct {
+            const char *data; /* with a NUL after it */
+            size_t size;
+        } text;
+        struct {
+            fsdp_py **at;
+            uint32_t count, capacity;
+        } items;
+        struct {
+            const char *module, *name;
+        } global;
+        fsdp_py_call *call;
+        fsdp_py *id;
+    };
+};
+
+typedef struct fsdp_pickle {
+    fsdp_py *root;
+    unsigned protocol;
+    size_t size;
+} fsdp_pickle;
+
+/* Protocols 2 to 5. Time and memory are linear in `size`. */
+fsdp_status fsdp_unpickle(fsdp_pickle *out, fsdp_arena *arena, const void *data, size_t size,
+                          fsdp_error *err);
+
+#endif

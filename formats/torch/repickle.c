@@ -1,0 +1,249 @@
+#include "formats/torch/repickle.h"
+
+#include "formats/torch/opcodes.h"
+
+#include <string.h>
+
+#define MAX_NESTING 500
+
+/* The pickles before the data in torch's legacy format: its magic number, its version, and a dict
+ * of system information that nothing reads. */
+static const char legacy_opening[] = "\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19."
+                                     "\x80\x02M\xe9\x03."
+                                     "\x80\x02}.";
+
+typedef struct {
+    fsdp_buf *out;
+    uint64_t limit; /* on out->size */
+    const fsdp_archive *archive;
+    fsdp_buf memoized; /* the nodes whose `memo` is set, to their place here + 1 */
+    int depth;
+    fsdp_error failure;
+} writer;
+
+static void emit(writer *w, fsdp_py *py);
+
+static void op(writer *w, unsigned opcode)
+{
+    fsdp_buf_uint(w->out, opcode, 1);
+}
+
+static void op_with(writer *w, unsigned opcode, uint64_t argument, size_t width)
+{
+    op(w, opcode);
+    fsdp_buf_uint(w->out, argument, width);
+}
+
+static void emit_sized(writer *w, unsigned opcode, size_t width, const void *data, size_t size)
+{
+    op_with(w, opcode, size, width);
+    fsdp_buf_add(w->out, data, size);
+}
+
+static void emit_string(writer *w, const char *text)
+{
+    emit_sized(w, OP_BINUNICODE, 4, text, strlen(text));
+}
+
+static void emit_int(writer *w, int64_t value)
+{
+    if (value >= INT32_MIN && value <= INT32_MAX)
+        op_with(w, OP_BININT, (uint64_t)value, 4);
+    else
+        emit_sized(w, OP_LONG1, 1, &value, sizeof value);
+}
+
+static void emit_global(writer *w, const char *module, const char *name)
+{
+    if (w->archive->pickle.protocol < 4) {
+        op(w, OP_GLOBAL);
+        fsdp_buf_printf(w->out, "%s\n%s\n", module, name);
+        return;
+    }
+    emit_string(w, module);
+    emit_string(w, name);
+    op(w, OP_STACK_GLOBAL);
+}
+
+static void memoize(writer *w, fsdp_py *py)
+{
+    size_t index = w->memoized.size / sizeof(fsdp_py *);
+
+    fsdp_buf_add(&w->memoized, &py, sizeof(fsdp_py *));
+    py->memo = w->memoized.failed ? 0 : (uint32_t)index + 1;
+    op_with(w, OP_LONG_BINPUT, index, 4);
+}
+
+/* A mark, the items, and the opcode that consumes them. */
+static void emit_items(writer *w, const fsdp_py *container, unsigned opcode)
+{
+    op(w, OP_MARK);
+    for (size_t i = 0; i < container->items.count; i++)
+        emit(w, container->items.at[i]);
+    op(w, opcode);
+}
+
+static void emit_mutable(writer *w, fsdp_py *py, unsigned create, unsigned fill)
+{
+    op(w, create);
+    memoize(w, py);
+    emit_items(w, py, fill);
+}
+
+static void emit_call(writer *w, fsdp_py *py)
+{
+    const fsdp_py_call *call = py->call;
+
+    emit(w, call->callee);
+    emit(w, call->args);
+    if (call->kwargs)
+        emit(w, call->kwargs);
+    op(w, call->opcode);
+    if (py->memo) { /* its own arguments led back to it, and it was finished there */
+        op(w, OP_POP);
+        op_with(w, OP_LONG_BINGET, py->memo - 1, 4);
+        return;
+    }
+    memoize(w, py);
+    if (call->appended)
+        emit_items(w, call->appended, OP_APPENDS);
+    if (call->assigned)
+        emit_items(w, call->assigned, OP_SETITEMS);
+    if (call->state) {
+        emit(w, call->state);
+        op(w, OP_BUILD);
+    }
+}
+
+/* torch.storage._load_from_bytes(<a legacy torch.save of the storage>) */
+static void emit_storage(writer *w, fsdp_py *py)
+{
+    fsdp_storage storage;
+    uint64_t count;
+    size_t start;
+
+    if (fsdp_archive_storage(&storage, w->archive, py, &w->failure) != FSDP_OK)
+        return;
+    count = storage.entry.size / fsdp_dtype_size(storage.dtype);
+    emit_global(w, "torch.storage", "_load_from_bytes");
+    op_with(w, OP_BINBYTES, 0, 4);
+    start = w->out->size;
+
+    fsdp_buf_add(w->out, legacy_opening, sizeof legacy_opening - 1);
+    op_with(w, OP_PROTO, 2, 1);
+    op(w, OP_MARK);
+    emit_string(w, "storage");
+    emit_global(w, "torch", storage.class_name);
+    emit_string(w, "0");
+    emit_string(w, "cpu");
+    emit_int(w, (int64_t)count);
+    fsdp_buf_add(w->out, (unsigned char[]){OP_NONE, OP_TUPLE, OP_BINPERSID, OP_STOP}, 4);
+    fsdp_buf_add(w->out, (unsigned char[]){OP_PROTO, 2, OP_EMPTY_LIST}, 3);
+    emit_string(w, "0");
+    fsdp_buf_add(w->out, (unsigned char[]){OP_APPEND, OP_STOP}, 2);
+    fsdp_buf_u64(w->out, count);
+    if (fsdp_zip_load(w->out, w->archive->zip.range, &storage.entry, FSDP_MAX_PICKLE_SIZE,
+                      &w->failure) != FSDP_OK)
+        return;
+
+    memcpy(w->out->data + start - 4, &(uint32_t){(uint32_t)(w->out->size - start)}, 4);
+    op(w, OP_TUPLE1);
+    op(w, OP_REDUCE);
+    memoize(w, py);
+}
+
+static void emit_fresh(writer *w, fsdp_py *py)
+{
+    switch (py->type) {
+    case FSDP_PY_NONE:
+        op(w, OP_NONE);
+        break;
+    case FSDP_PY_BOOL:
+        op(w, py->integer ? OP_NEWTRUE : OP_NEWFALSE);
+        break;
+    case FSDP_PY_INT:
+        emit_int(w, py->integer);
+        break;
+    case FSDP_PY_FLOAT:
+        op_with(w, OP_BINFLOAT, __builtin_bswap64((uint64_t)py->integer), 8);
+        break;
+    case FSDP_PY_LONG:
+        emit_sized(w, OP_LONG4, 4, py->text.data, py->text.size);
+        break;
+    case FSDP_PY_STR:
+        emit_sized(w, OP_BINUNICODE, 4, py->text.data, py->text.size);
+        break;
+    case FSDP_PY_BYTES:
+        emit_sized(w, OP_BINBYTES, 4, py->text.data, py->text.size);
+        break;
+    case FSDP_PY_BYTEARRAY:
+        emit_sized(w, OP_BYTEARRAY8, 8, py->text.data, py->text.size);
+        memoize(w, py);
+        break;
+    case FSDP_PY_TUPLE:
+        emit_items(w, py, OP_TUPLE);
+        break;
+    case FSDP_PY_FROZENSET:
+        emit_items(w, py, OP_FROZENSET);
+        break;
+    case FSDP_PY_LIST:
+        emit_mutable(w, py, OP_EMPTY_LIST, OP_APPENDS);
+        break;
+    case FSDP_PY_DICT:
+        emit_mutable(w, py, OP_EMPTY_DICT, OP_SETITEMS);
+        break;
+    case FSDP_PY_SET:
+        emit_mutable(w, py, OP_EMPTY_SET, OP_ADDITEMS);
+        break;
+    case FSDP_PY_GLOBAL:
+        emit_global(w, py->global.module, py->global.name);
+        break;
+    case FSDP_PY_CALL:
+        emit_call(w, py);
+        break;
+    case FSDP_PY_PERSISTENT:
+        emit_storage(w, py);
+        break;
+    }
+}
+
+/* Only what can change is memoized: whether two equal strings were one object is an accident. */
+static void emit(writer *w, fsdp_py *py)
+{
+    if (w->failure.status != FSDP_OK)
+        return;
+    if (py->memo) {
+        op_with(w, OP_LONG_BINGET, py->memo - 1, 4);
+    } else if (w->depth < MAX_NESTING) {
+        w->depth++;
+        emit_fresh(w, py);
+        w->depth--;
+    } else {
+        fsdp_error_set(&w->failure, FSDP_ERR_UNSUPPORTED, "an object in it is over %d levels deep",
+                       MAX_NESTING);
+    }
+    if (w->out->failed || w->memoized.failed)
+        fsdp_error_set(&w->failure, FSDP_ERR_MEMORY, "out of memory");
+    else if (w->out->size > w->limit)
+        fsdp_error_set(&w->failure, FSDP_ERR_UNSUPPORTED,
+                       "an object in it is too large once written out");
+}
+
+fsdp_status fsdp_repickle(fsdp_buf *out, uint64_t *budget, const fsdp_archive *archive,
+                          fsdp_py *object, fsdp_error *err)
+{
+    size_t start = out->size;
+    writer w = {
+        .out = out, .limit = start + fsdp_min(*budget, FSDP_MAX_PICKLE_SIZE), .archive = archive};
+
+    /* The protocol tells Python whether module names are those of Python 2. */
+    op_with(&w, OP_PROTO, archive->pickle.protocol, 1);
+    emit(&w, object);
+    op(&w, OP_STOP);
+    for (size_t i = 0; i < w.memoized.size / sizeof(fsdp_py *); i++)
+        ((fsdp_py **)w.memoized.data)[i]->memo = 0;
+    fsdp_buf_free(&w.memoized);
+    *budget -= fsdp_min(*budget, out->size - start);
+    return w.failure.status != FSDP_OK ? fsdp_error_pass(err, &w.failure)
+                                       : fsdp_buf_check(out, err);
+}

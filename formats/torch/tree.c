@@ -1,0 +1,246 @@
+#include "formats/torch/tree.h"
+
+#include "formats/torch/repickle.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* A pickle can refer to one node a billion times, so what it may grow to is bounded by its size. */
+#define MAX_EXPANSION 128
+#define FREE_EXPANSION (16 * FSDP_MIB)
+
+/* A longer integer, whose digits take quadratic time to find, is carried as an opaque object. */
+#define MAX_INT_SIZE (16 * FSDP_KIB)
+
+typedef struct {
+    const fsdp_torch_tree *tree;
+    const fsdp_archive *archive;
+    uint64_t budget;
+    int depth;
+    fsdp_buf bytes;
+} converter;
+
+static fsdp_status convert(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err);
+
+static fsdp_status spend(converter *c, uint64_t bytes, fsdp_error *err)
+{
+    if (bytes > c->budget)
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "its pickle expands over %d times",
+                         MAX_EXPANSION);
+    c->budget -= bytes;
+    return FSDP_OK;
+}
+
+static fsdp_status convert_text(fsdp_node **out, converter *c, fsdp_node_type type,
+                                const char *data, size_t size, fsdp_error *err)
+{
+    fsdp_status st = spend(c, size, err);
+
+    return st == FSDP_OK
+               ? fsdp_node_made(out, fsdp_node_new_text(c->tree->arena, type, data, size), err)
+               : st;
+}
+
+/* Horner's rule in base 10^9, on the magnitude of a two's complement number. */
+static fsdp_status convert_long(fsdp_node **out, converter *c, const fsdp_py *py, fsdp_error *err)
+{
+    const uint32_t base = 1000000000;
+    const unsigned char *bytes = (const unsigned char *)py->text.data;
+    bool negative = bytes[py->text.size - 1] & 0x80;
+    fsdp_status st = spend(c, py->text.size * (3 + py->text.size / 1024), err);
+    uint32_t *limbs = st == FSDP_OK ? calloc(py->text.size / 3 + 2, sizeof *limbs) : NULL;
+    size_t count = 1;
+
+    if (!limbs)
+        return st == FSDP_OK ? fsdp_fail_memory(err) : st;
+    for (size_t i = py->text.size; i-- > 0;) {
+        uint64_t carry = negative ? 255U - bytes[i] + (i == 0) : bytes[i];
+
+        for (size_t k = 0; k < count; k++) {
+            carry += (uint64_t)limbs[k] * 256;
+            limbs[k] = (uint32_t)(carry % base);
+            carry /= base;
+        }
+        if (carry > 0)
+            limbs[count++] = (uint32_t)carry;
+    }
+    c->bytes.size = 0;
+    fsdp_buf_printf(&c->bytes, "%s%" PRIu32, negative ? "-" : "", limbs[--count]);
+    while (count > 0)
+        fsdp_buf_printf(&c->bytes, "%09" PRIu32, limbs[--count]);
+    free(limbs);
+    return fsdp_node_made(
+        out, c->bytes.failed ? NULL : fsdp_node_new_decimal(c->tree->arena, c->bytes.data), err);
+}
+
+/* Protocol 2 spells bytes as _codecs.encode(text, 'latin1'), or as bytes() if there are none. */
+static bool decode_bytes(fsdp_buf *out, const fsdp_py *py)
+{
+    const char *encoding = fsdp_py_string(fsdp_py_arg(py, 1));
+    const fsdp_py *text = fsdp_py_arg(py, 0);
+
+    out->size = 0;
+    if (fsdp_py_calls(py, "__builtin__", "bytes") && !text)
+        return true;
+    if (!fsdp_py_calls(py, "_codecs", "encode") || !fsdp_py_string(text) || !encoding ||
+        strcmp(encoding, "latin1") != 0)
+        return false;
+    for (size_t i = 0; i < text->text.size; i++) {
+        unsigned byte = (unsigned char)text->text.data[i];
+
+        if (byte >= 0x80 && ((byte & 0xfe) != 0xc2 || i + 1 == text->text.size))
+            return false;
+        if (byte >= 0x80)
+            byte = (byte & 3) << 6 | (text->text.data[++i] & 0x3f);
+        fsdp_buf_uint(out, byte, 1);
+    }
+    return !out->failed;
+}
+
+static void name_class(fsdp_buf *out, const fsdp_py *py)
+{
+    static const char *const builtins[] = {[FSDP_PY_LONG] = "int",
+                                           [FSDP_PY_BYTEARRAY] = "bytearray",
+                                           [FSDP_PY_DICT] = "dict",
+                                           [FSDP_PY_SET] = "set",
+                                           [FSDP_PY_FROZENSET] = "frozenset",
+                                           [FSDP_PY_CALL] = "unknown",
+                                           [FSDP_PY_PERSISTENT] = "torch.storage.TypedStorage"};
+
+    if (fsdp_py_calls(py, NULL, "_reconstruct") || fsdp_py_calls(py, NULL, "_reconstructor"))
+        py = fsdp_py_is(fsdp_py_arg(py, 0), FSDP_PY_GLOBAL) ? fsdp_py_arg(py, 0) : py;
+    if (py->type == FSDP_PY_CALL && py->call->callee->type == FSDP_PY_GLOBAL)
+        py = py->call->callee;
+    if (py->type == FSDP_PY_GLOBAL)
+        fsdp_buf_printf(out, "%.200s.%.200s", py->global.module, py->global.name);
+    else
+        fsdp_buf_text(out, builtins[py->type]);
+}
+
+static fsdp_status convert_opaque(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err)
+{
+    fsdp_buf name = {0};
+    fsdp_status st;
+
+    c->bytes.size = 0;
+    name_class(&name, py);
+    st = name.failed ? fsdp_fail_memory(err)
+                     : fsdp_repickle(&c->bytes, &c->budget, c->archive, py, err);
+    if (st == FSDP_OK)
+        st = fsdp_node_made(out,
+                            fsdp_node_new_object(c->tree->arena, fsdp_buf_string(&name),
+                                                 c->bytes.data, c->bytes.size),
+                            err);
+    fsdp_buf_free(&name);
+    return st;
+}
+
+static fsdp_status convert_tensor(fsdp_node **out, converter *c, const fsdp_py *py, fsdp_error *err)
+{
+    fsdp_tensor *tensor = NULL;
+    fsdp_error cause;
+    fsdp_view view;
+    fsdp_status st = spend(c, sizeof *tensor + sizeof view, err);
+
+    if (st != FSDP_OK)
+        return st;
+    st = fsdp_archive_view(&view, c->archive, py, &cause);
+    if (st == FSDP_OK)
+        st = fsdp_tensor_new(&tensor, c->tree->arena, view.dtype, view.ndim, view.shape, &cause);
+    if (st == FSDP_OK)
+        st = c->tree->adopt(tensor, &view, c->tree->context, &cause);
+    if (st != FSDP_OK)
+        return fsdp_node_unreadable(out, c->tree->arena, &cause, err);
+    return fsdp_node_made(out, fsdp_node_new_tensor(c->tree->arena, tensor), err);
+}
+
+/* Sets *out to NULL if a dict has a key that a tree cannot have. */
+static fsdp_status convert_items(fsdp_node **out, converter *c, fsdp_node_type type,
+                                 const fsdp_py *py, fsdp_error *err)
+{
+    fsdp_status st;
+
+    if (c->depth >= FSDP_MAX_DEPTH)
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "it is over %d levels deep, or contains itself",
+                         FSDP_MAX_DEPTH);
+    st = fsdp_node_made(out, fsdp_node_new(c->tree->arena, type), err);
+    c->depth++;
+    for (size_t i = 0; st == FSDP_OK && i < py->items.count; i++) {
+        fsdp_node *key = NULL, *value = NULL;
+
+        if (type == FSDP_NODE_DICT)
+            st = convert(&key, c, py->items.at[i++], err);
+        if (st == FSDP_OK && key && (!fsdp_node_can_be_key(key) || fsdp_dict_get(*out, key))) {
+            *out = NULL;
+            break;
+        }
+        if (st == FSDP_OK)
+            st = convert(&value, c, py->items.at[i], err);
+        if (st == FSDP_OK && !fsdp_node_add(c->tree->arena, *out, key, value))
+            st = fsdp_fail_memory(err);
+    }
+    c->depth--;
+    return st;
+}
+
+static fsdp_status convert_other(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err)
+{
+    const fsdp_py *dict = fsdp_py_as_dict(py);
+    fsdp_status st = FSDP_OK;
+
+    *out = NULL;
+    if (fsdp_py_is_tensor(py))
+        return convert_tensor(out, c, py, err);
+    if (fsdp_py_calls(py, "torch", "Size") && fsdp_py_is(fsdp_py_arg(py, 0), FSDP_PY_TUPLE))
+        return convert_items(out, c, FSDP_NODE_TUPLE, fsdp_py_arg(py, 0), err);
+    if (py->type == FSDP_PY_LONG && py->text.size <= MAX_INT_SIZE)
+        return convert_long(out, c, py, err);
+    if (decode_bytes(&c->bytes, py))
+        return convert_text(out, c, FSDP_NODE_BYTES, c->bytes.data, c->bytes.size, err);
+    if (dict)
+        st = convert_items(out, c, FSDP_NODE_DICT, dict, err);
+    return st != FSDP_OK || *out ? st : convert_opaque(out, c, py, err);
+}
+
+static fsdp_status convert(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err)
+{
+    fsdp_arena *arena = c->tree->arena;
+    fsdp_status st = spend(c, sizeof(fsdp_node), err);
+
+    if (st != FSDP_OK)
+        return st;
+    switch (py->type) {
+    case FSDP_PY_NONE:
+        return fsdp_node_made(out, fsdp_node_new(arena, FSDP_NODE_NONE), err);
+    case FSDP_PY_BOOL:
+        return fsdp_node_made(out, fsdp_node_new_int(arena, FSDP_NODE_BOOL, py->integer), err);
+    case FSDP_PY_INT:
+        return fsdp_node_made(out, fsdp_node_new_int(arena, FSDP_NODE_INT, py->integer), err);
+    case FSDP_PY_FLOAT:
+        return fsdp_node_made(out, fsdp_node_new_float(arena, py->real), err);
+    case FSDP_PY_STR:
+        return convert_text(out, c, FSDP_NODE_STRING, py->text.data, py->text.size, err);
+    case FSDP_PY_BYTES:
+        return convert_text(out, c, FSDP_NODE_BYTES, py->text.data, py->text.size, err);
+    case FSDP_PY_TUPLE:
+        return convert_items(out, c, FSDP_NODE_TUPLE, py, err);
+    case FSDP_PY_LIST:
+        return convert_items(out, c, FSDP_NODE_LIST, py, err);
+    default:
+        return convert_other(out, c, py, err);
+    }
+}
+
+fsdp_status fsdp_torch_to_tree(fsdp_node **out, const fsdp_torch_tree *tree,
+                               const fsdp_archive *archive, fsdp_error *err)
+{
+    converter c = {.tree = tree,
+                   .archive = archive,
+                   .depth = tree->depth,
+                   .budget = FREE_EXPANSION + MAX_EXPANSION * archive->pickle.size +
+                             2 * archive->zip.range->size};
+    fsdp_status st = convert(out, &c, archive->pickle.root, err);
+
+    fsdp_buf_free(&c.bytes);
+    return st;
+}

@@ -1,0 +1,31 @@
+/* A tensor in a torch.save archive: a strided view of one zip entry. */
+#ifndef FSDP_TORCH_VIEW_H
+#define FSDP_TORCH_VIEW_H
+
+#include "core/box.h"
+#include "formats/torch/zip.h"
+
+/* Every element lies inside the entry. */
+typedef struct fsdp_view {
+    fsdp_zip_entry entry;
+    fsdp_dtype dtype;
+    size_t ndim;
+    uint64_t shape[FSDP_MAX_DIMS];
+    uint64_t start, strides[FSDP_MAX_DIMS]; /* in bytes */
+    bool conjugated, negated;               /* torch applies these lazily */
+} fsdp_view;
+
+bool fsdp_view_is_row_major(const fsdp_view *view);
+
+/* Whether its row-major bytes are the entry's, no more and no less. */
+bool fsdp_view_is_entry(const fsdp_view *view);
+
+/* Reads the view's row-major bytes from `offset`, unchecked. `staging` is scratch space. */
+fsdp_status fsdp_view_read(void *data, const fsdp_view *view, fsdp_range *range, uint64_t offset,
+                           size_t size, fsdp_buf *staging, fsdp_error *err);
+
+/* Reads the whole entry just to check its CRC. */
+fsdp_status fsdp_view_check(const fsdp_view *view, fsdp_range *range, fsdp_buf *staging,
+                            fsdp_error *err);
+
+#endif

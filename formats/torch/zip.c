@@ -1,0 +1,198 @@
+#include "formats/torch/zip.h"
+
+#include "core/crc.h"
+
+#include <string.h>
+
+#define LOCAL_MAGIC 0x04034b50
+#define CENTRAL_MAGIC 0x02014b50
+#define END_MAGIC 0x06054b50
+#define END64_MAGIC 0x06064b50
+#define LOCATOR_MAGIC 0x07064b50
+#define ZIP64_EXTRA 1
+#define OVERFLOWED UINT32_MAX
+
+#define LOCAL_SIZE 30
+#define END_SIZE 22
+#define END64_SIZE 56
+#define LOCATOR_SIZE 20
+#define MAX_DIRECTORY_SIZE (256 * FSDP_MIB)
+
+/* Of the central directory. */
+typedef struct {
+    uint64_t header_offset, size;
+    uint32_t crc;
+    bool is_stored;
+} record;
+
+static uint64_t field(const char *bytes, size_t offset, size_t width)
+{
+    fsdp_cursor in = fsdp_cursor_over(bytes + offset, width);
+
+    return fsdp_take_uint(&in, width);
+}
+
+static fsdp_status not_a_zip(fsdp_error *err)
+{
+    return fsdp_damaged(err, "it is not a whole torch.save archive");
+}
+
+/* torch writes no comment, so the end record is the last thing in the range. */
+static fsdp_status locate_directory(uint64_t *offset, uint64_t *size, fsdp_range *range,
+                                    fsdp_error *err)
+{
+    char tail[LOCATOR_SIZE + END_SIZE], end64[END64_SIZE];
+    const char *end = tail + LOCATOR_SIZE;
+    fsdp_status st = range->size < sizeof tail ? not_a_zip(err)
+                                               : fsdp_range_read(range, range->size - sizeof tail,
+                                                                 sizeof tail, tail, err);
+
+    if (st != FSDP_OK)
+        return st;
+    if (field(end, 0, 4) != END_MAGIC)
+        return not_a_zip(err);
+    *size = field(end, 12, 4);
+    *offset = field(end, 16, 4);
+    if (field(tail, 0, 4) != LOCATOR_MAGIC)
+        return FSDP_OK;
+    st = fsdp_range_read(range, field(tail, 8, 8), sizeof end64, end64, err);
+    if (st != FSDP_OK)
+        return st;
+    *size = field(end64, 40, 8);
+    *offset = field(end64, 48, 8);
+    return field(end64, 0, 4) == END64_MAGIC ? FSDP_OK : not_a_zip(err);
+}
+
+/* The ZIP64 extra field has just those numbers that overflowed, in this order. */
+static bool widen(uint64_t numbers[3], fsdp_cursor extra)
+{
+    while (extra.left >= 4 && !extra.failed) {
+        uint64_t id = fsdp_take_uint(&extra, 2), size = fsdp_take_uint(&extra, 2);
+        fsdp_cursor body = fsdp_cursor_over(fsdp_take(&extra, size), size);
+
+        for (size_t i = 0; id == ZIP64_EXTRA && i < 3; i++)
+            if (numbers[i] == OVERFLOWED)
+                numbers[i] = fsdp_take_u64(&body);
+        if (body.failed)
+            return false;
+    }
+    return !extra.failed;
+}
+
+static fsdp_status read_record(fsdp_zip *zip, fsdp_cursor *in, fsdp_error *err)
+{
+    const char *fixed = fsdp_take(in, 46), *name, *extra, *slash;
+    size_t name_size, extra_size, number, known = zip->names.count;
+    uint64_t numbers[3]; /* size, stored size, header offset */
+    fsdp_status st;
+    record added;
+
+    if (!fixed || field(fixed, 0, 4) != CENTRAL_MAGIC)
+        return not_a_zip(err);
+    name_size = field(fixed, 28, 2);
+    extra_size = field(fixed, 30, 2);
+    name = fsdp_take(in, name_size);
+    extra = fsdp_take(in, extra_size);
+    fsdp_take(in, field(fixed, 32, 2));
+    numbers[0] = field(fixed, 24, 4);
+    numbers[1] = field(fixed, 20, 4);
+    numbers[2] = field(fixed, 42, 4);
+    if (in->failed || !widen(numbers, fsdp_cursor_over(extra, extra_size)))
+        return not_a_zip(err);
+    added = (record){.header_offset = numbers[2],
+                     .size = numbers[0],
+                     .crc = (uint32_t)field(fixed, 16, 4),
+                     .is_stored = field(fixed, 10, 2) == 0 && numbers[0] == numbers[1]};
+    zip->has_crcs |= added.crc != 0;
+
+    slash = memchr(name, '/', name_size);
+    if (!slash)
+        return not_a_zip(err);
+    st = fsdp_intern(&number, &zip->names, slash + 1, name_size - (size_t)(slash + 1 - name), err);
+    if (st == FSDP_OK && number < known)
+        return fsdp_damaged(err, "its archive has two entries of one name");
+    fsdp_buf_add(&zip->records, &added, sizeof added);
+    return st == FSDP_OK ? fsdp_buf_check(&zip->records, err) : st;
+}
+
+fsdp_status fsdp_zip_open(fsdp_zip *zip, fsdp_range *range, fsdp_error *err)
+{
+    fsdp_zip_entry place = {0};
+    fsdp_buf directory = {0};
+    fsdp_status st = locate_directory(&place.offset, &place.size, range, err);
+    fsdp_cursor in;
+
+    *zip = (fsdp_zip){.range = range};
+    if (st == FSDP_OK && !fsdp_within(place.offset, place.size, range->size))
+        st = not_a_zip(err);
+    if (st == FSDP_OK)
+        st = fsdp_zip_load(&directory, range, &place, MAX_DIRECTORY_SIZE, err);
+    in = fsdp_cursor_over(directory.data, directory.size);
+    while (st == FSDP_OK && in.left > 0)
+        st = read_record(zip, &in, err);
+    fsdp_buf_free(&directory);
+    return st;
+}
+
+void fsdp_zip_close(fsdp_zip *zip)
+{
+    fsdp_interner_free(&zip->names);
+    fsdp_buf_free(&zip->records);
+}
+
+bool fsdp_zip_has(const fsdp_zip *zip, const char *name)
+{
+    size_t number;
+
+    return fsdp_interned(&number, &zip->names, name, strlen(name));
+}
+
+fsdp_status fsdp_zip_find(fsdp_zip_entry *out, const fsdp_zip *zip, const char *name,
+                          fsdp_error *err)
+{
+    char local[LOCAL_SIZE];
+    const record *found;
+    fsdp_status st;
+    size_t number;
+
+    if (!fsdp_interned(&number, &zip->names, name, strlen(name)))
+        return fsdp_damaged(err, "its archive has no entry '%s'", name);
+    found = (const record *)zip->records.data + number;
+    if (!found->is_stored)
+        return fsdp_damaged(err, "the entry '%s' is compressed, which torch.save never does", name);
+    st = fsdp_range_read(zip->range, found->header_offset, sizeof local, local, err);
+    if (st != FSDP_OK)
+        return st;
+    /* Only the local header knows of the padding before the contents. */
+    *out = (fsdp_zip_entry){.offset = found->header_offset + sizeof local + field(local, 26, 2) +
+                                      field(local, 28, 2),
+                            .size = found->size,
+                            .crc = found->crc,
+                            .has_crc = zip->has_crcs};
+    if (field(local, 0, 4) != LOCAL_MAGIC || !fsdp_within(out->offset, out->size, zip->range->size))
+        return fsdp_damaged(err, "the entry '%s' is not where its archive says", name);
+    return FSDP_OK;
+}
+
+fsdp_status fsdp_zip_check(const fsdp_zip_entry *entry, uint32_t crc, fsdp_error *err)
+{
+    return !entry->has_crc || crc == entry->crc ? FSDP_OK
+                                                : fsdp_damaged(err, "checksum does not match");
+}
+
+fsdp_status fsdp_zip_load(fsdp_buf *out, fsdp_range *range, const fsdp_zip_entry *entry,
+                          uint64_t limit, fsdp_error *err)
+{
+    fsdp_status st;
+    void *room;
+
+    if (entry->size > limit)
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                         "a part of its archive has %" PRIu64 " bytes; the limit is %" PRIu64,
+                         entry->size, limit);
+    room = fsdp_buf_extend(out, entry->size);
+    if (!room)
+        return fsdp_fail_memory(err);
+    st = fsdp_range_read(range, entry->offset, entry->size, room, err);
+    return st == FSDP_OK ? fsdp_zip_check(entry, fsdp_crc32(0, room, entry->size), err) : st;
+}

@@ -1,0 +1,38 @@
+/* The zip that torch.save writes: stored entries under one top directory, perhaps ZIP64. It may
+ * lie anywhere in a file or inside a zstd frame, and we want its entries' offsets, not their
+ * contents, which is why no zip library serves. */
+#ifndef FSDP_TORCH_ZIP_H
+#define FSDP_TORCH_ZIP_H
+
+#include "core/intern.h"
+#include "formats/torch/range.h"
+
+typedef struct fsdp_zip_entry {
+    uint64_t offset, size; /* of its contents, in the range */
+    uint32_t crc;
+    bool has_crc; /* torch can be told to write zeros instead */
+} fsdp_zip_entry;
+
+typedef struct fsdp_zip {
+    fsdp_range *range;
+    fsdp_interner names; /* without the top directory */
+    fsdp_buf records;
+    bool has_crcs;
+} fsdp_zip;
+
+/* Close it even on failure. */
+fsdp_status fsdp_zip_open(fsdp_zip *zip, fsdp_range *range, fsdp_error *err);
+void fsdp_zip_close(fsdp_zip *zip);
+
+bool fsdp_zip_has(const fsdp_zip *zip, const char *name);
+fsdp_status fsdp_zip_find(fsdp_zip_entry *out, const fsdp_zip *zip, const char *name,
+                          fsdp_error *err);
+
+/* Appends an entry's contents, checked. One larger than `limit` is FSDP_ERR_UNSUPPORTED. */
+fsdp_status fsdp_zip_load(fsdp_buf *out, fsdp_range *range, const fsdp_zip_entry *entry,
+                          uint64_t limit, fsdp_error *err);
+
+/* Compares a CRC computed over the whole entry with its own. */
+fsdp_status fsdp_zip_check(const fsdp_zip_entry *entry, uint32_t crc, fsdp_error *err);
+
+#endif
