@@ -1,0 +1,22 @@
+/* An open checkpoint. */
+#ifndef FSDP_ENGINE_CHECKPOINT_H
+#define FSDP_ENGINE_CHECKPOINT_H
+
+#include "core/format.h"
+
+struct fsdp_checkpoint {
+    fsdp_source source;
+    fsdp_checkpoint_info info;
+    bool is_selection; /* it may not need all its files */
+};
+
+/* fsdp_open(), with an index that has been read already, perhaps by another rank. */
+fsdp_status fsdp_open_indexed(fsdp_checkpoint **out, const char *path, const fsdp_format *format,
+                              const fsdp_buf *index, const fsdp_open_options *options,
+                              fsdp_error *err);
+
+/* The source's check_file(), if it has one, with the file named in the error. */
+fsdp_status fsdp_check_file(fsdp_checkpoint *checkpoint, size_t file, bool thorough,
+                            fsdp_error *err);
+
+#endif

@@ -1,0 +1,300 @@
+#include "engine/commit.h"
+
+#include "core/crc.h"
+#include "core/intern.h"
+#include "engine/recognise.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+#define TEMPORARY_ENDING ".tmp"
+#define POLL_MICROSECONDS 20000
+
+static const char *temporary_path(fsdp_buf *out, const char *directory, const char *prefix,
+                                  const fsdp_save_id *id)
+{
+    fsdp_path_join(out, directory, prefix);
+    fsdp_buf_printf(out, "%s" TEMPORARY_ENDING, id->text);
+    return fsdp_buf_string(out);
+}
+
+static fsdp_status make_directories(size_t *made, const char *path, fsdp_error *err)
+{
+    fsdp_status st = FSDP_OK;
+    fsdp_buf parent = {0};
+    struct stat info;
+
+    if (stat(path, &info) == 0)
+        return S_ISDIR(info.st_mode) ? FSDP_OK
+                                     : fsdp_fail(err, FSDP_ERR_EXISTS,
+                                                 "%s is a file, where a directory is needed", path);
+    if (errno == ENOENT && strcmp(fsdp_path_parent(&parent, path), path) != 0)
+        st = parent.failed ? fsdp_fail_memory(err) : make_directories(made, parent.data, err);
+    fsdp_buf_free(&parent);
+    if (st != FSDP_OK)
+        return st;
+    if (mkdir(path, 0777) == 0)
+        ++*made;
+    else if (errno != EEXIST)
+        st = fsdp_fail_errno(err, errno, "cannot create the directory %s", path);
+    return st;
+}
+
+/* Walks up through the directories that we made: syncs the parent of each, or removes each. */
+static fsdp_status settle_directories(const char *path, size_t made, bool keep, fsdp_error *err)
+{
+    fsdp_status st = FSDP_OK;
+    fsdp_buf parent = {0};
+
+    if (made == 0)
+        return FSDP_OK;
+    if (keep)
+        st = fsdp_os_sync_directory(fsdp_path_parent(&parent, path), err);
+    else
+        rmdir(path);
+    if (st == FSDP_OK)
+        st = settle_directories(fsdp_path_parent(&parent, path), made - 1, keep, err);
+    fsdp_buf_free(&parent);
+    return st;
+}
+
+static fsdp_status taken(const char *path, fsdp_error *err)
+{
+    return fsdp_fail(err, FSDP_ERR_EXISTS, "%s already exists", path);
+}
+
+static fsdp_status check_file_is_free(const fsdp_commit *commit, const char *path, fsdp_error *err)
+{
+    struct stat info;
+
+    if (fsdp_ends_with(path, "/") || (stat(path, &info) == 0 && !S_ISREG(info.st_mode)))
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                         "%s is a directory or a special file; give the name of a file to write",
+                         path);
+    if (lstat(path, &info) == 0)
+        return commit->overwrite ? FSDP_OK : taken(path, err);
+    return errno == ENOENT ? FSDP_OK : fsdp_fail_errno(err, errno, "%s", path);
+}
+
+static fsdp_status check_directory_is_free(const fsdp_commit *commit, const char *path,
+                                           fsdp_error *err)
+{
+    const fsdp_format *present;
+    struct stat info;
+    fsdp_save_id id;
+    fsdp_status st;
+
+    if (stat(path, &info) != 0)
+        return FSDP_OK;
+    if (!S_ISDIR(info.st_mode))
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "%s is a file; shards need a directory", path);
+    present = fsdp_format_at(path);
+    if (present && present->scheme != commit->scheme)
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                         "%s holds a %s checkpoint, which cannot be replaced in place; choose "
+                         "another directory",
+                         path, present->name);
+    st = commit->scheme->read_marker_id(&id, path, err);
+    if (st == FSDP_OK || st == FSDP_ERR_DAMAGED)
+        return commit->overwrite ? FSDP_OK : taken(path, err);
+    return st == FSDP_ERR_NOT_FOUND ? FSDP_OK : st;
+}
+
+static fsdp_status choose_names(fsdp_commit *commit, const char *path, fsdp_error *err)
+{
+    const char *base = fsdp_path_base(path);
+
+    if (commit->scheme) {
+        fsdp_buf_text(&commit->directory, path);
+        fsdp_buf_text(&commit->prefix, commit->scheme->marker_prefix);
+        fsdp_path_join(&commit->final, path, commit->scheme->marker);
+    } else {
+        /* The name's checksum stands for the name, which may be as long as a name can be. */
+        fsdp_path_parent(&commit->directory, path);
+        fsdp_buf_printf(&commit->prefix, ".fsdp-ckpt.%016" PRIx64 ".",
+                        fsdp_crc64(0, base, strlen(base)));
+        fsdp_buf_text(&commit->final, path);
+    }
+    temporary_path(&commit->temporary, fsdp_buf_string(&commit->directory),
+                   fsdp_buf_string(&commit->prefix), &commit->id);
+    fsdp_buf_string(&commit->final);
+    if (commit->directory.failed || commit->prefix.failed || commit->final.failed)
+        return fsdp_fail_memory(err);
+    return fsdp_buf_check(&commit->temporary, err);
+}
+
+fsdp_status fsdp_commit_begin(fsdp_commit *commit, const char *path, const fsdp_scheme *scheme,
+                              bool overwrite, fsdp_error *err)
+{
+    struct stat info;
+    fsdp_status st;
+
+    *commit = (fsdp_commit){.scheme = scheme, .overwrite = overwrite};
+    st =
+        scheme ? check_directory_is_free(commit, path, err) : check_file_is_free(commit, path, err);
+    if (st == FSDP_OK)
+        st = fsdp_save_id_new(&commit->id, err);
+    if (st == FSDP_OK)
+        st = choose_names(commit, path, err);
+    if (st == FSDP_OK)
+        st = make_directories(&commit->made_directories, commit->directory.data, err);
+    if (st == FSDP_OK && scheme) {
+        st = fsdp_os_open(&commit->marker, &info, commit->temporary.data,
+                          O_WRONLY | O_CREAT | O_EXCL, err);
+        if (st != FSDP_OK)
+            fsdp_error_prefix(err, "%s", commit->temporary.data);
+        commit->marker_is_open = st == FSDP_OK;
+    }
+    commit->begun = st == FSDP_OK;
+    return st;
+}
+
+const char *fsdp_commit_target(const fsdp_commit *commit)
+{
+    return commit->scheme ? commit->directory.data : commit->temporary.data;
+}
+
+/* Invariant 3: whether the save is sure not to be the committed one, now or later. */
+static bool disown(const fsdp_commit *commit, const fsdp_save_id *id)
+{
+    fsdp_buf path = {0};
+    bool unlinked =
+        unlink(temporary_path(&path, commit->directory.data, commit->prefix.data, id)) == 0;
+    bool gone = unlinked || (errno == ENOENT && !path.failed);
+    fsdp_save_id committed;
+    fsdp_status st;
+
+    fsdp_buf_free(&path);
+    if (!gone || !commit->scheme)
+        return false;
+    /* A save that never tried its rename needs no marker to know that it lost. */
+    if (!commit->renamed && strcmp(id->text, commit->id.text) == 0)
+        return true;
+    st = commit->scheme->read_marker_id(&committed, commit->directory.data, NULL);
+    return st == FSDP_ERR_NOT_FOUND || (st == FSDP_OK && strcmp(committed.text, id->text) != 0);
+}
+
+static bool is_data_file(fsdp_save_id *id, const fsdp_commit *commit, const char *name)
+{
+    return commit->scheme && commit->scheme->is_data_file(id, name);
+}
+
+static void clear_save(const fsdp_commit *commit, const fsdp_save_id *id, const fsdp_buf *names)
+{
+    fsdp_buf path = {0};
+    fsdp_save_id owner;
+
+    if (!disown(commit, id))
+        return;
+    for (const char *name = NULL; (name = fsdp_next_name(names, name));)
+        if (is_data_file(&owner, commit, name) && strcmp(owner.text, id->text) == 0)
+            unlink(fsdp_path_join(&path, commit->directory.data, name));
+    fsdp_buf_free(&path);
+}
+
+/* Best effort, like all clearing: what stays behind harms nothing, and the next save tries again.
+ */
+static void clear_other_saves(const fsdp_commit *commit)
+{
+    fsdp_interner seen = {0};
+    fsdp_buf names = {0};
+    fsdp_save_id id;
+
+    fsdp_os_list(&names, commit->directory.data, NULL);
+    for (const char *name = NULL; (name = fsdp_next_name(&names, name));) {
+        size_t known = seen.count, number;
+
+        if ((is_data_file(&id, commit, name) ||
+             fsdp_save_id_parse(&id, name, commit->prefix.data, TEMPORARY_ENDING)) &&
+            strcmp(id.text, commit->id.text) != 0 &&
+            fsdp_intern(&number, &seen, id.text, FSDP_SAVE_ID_SIZE, NULL) == FSDP_OK &&
+            number == known)
+            clear_save(commit, &id, &names);
+    }
+    fsdp_interner_free(&seen);
+    fsdp_buf_free(&names);
+}
+
+static fsdp_status write_marker(fsdp_commit *commit, const fsdp_buf *marker, fsdp_error *err)
+{
+    fsdp_status st = fsdp_os_write(commit->marker, 0, marker->size, marker->data, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_os_sync(commit->marker, err);
+    if (st == FSDP_OK) {
+        commit->marker_is_open = false;
+        st = fsdp_os_close(commit->marker, err);
+    }
+    if (st != FSDP_OK) {
+        fsdp_error_prefix(err, "%s", commit->temporary.data);
+        return st;
+    }
+    return fsdp_os_sync_directory(commit->directory.data, err);
+}
+
+fsdp_status fsdp_commit_publish(fsdp_commit *commit, const fsdp_buf *marker, fsdp_error *err)
+{
+    fsdp_status st = commit->scheme ? write_marker(commit, marker, err) : FSDP_OK;
+
+    if (st != FSDP_OK)
+        return st;
+    commit->renamed = true;
+    st = fsdp_os_rename(commit->temporary.data, commit->final.data, commit->overwrite, err);
+    if (st != FSDP_OK)
+        return st;
+    st = fsdp_os_sync_directory(commit->directory.data, err);
+    if (st == FSDP_OK)
+        st = settle_directories(commit->directory.data, commit->made_directories, true, err);
+    if (st != FSDP_OK) {
+        fsdp_error_prefix(err, "%s is complete, but may not survive a power cut",
+                          commit->final.data);
+        return st;
+    }
+    commit->published = true;
+    clear_other_saves(commit);
+    return FSDP_OK;
+}
+
+void fsdp_commit_end(fsdp_commit *commit)
+{
+    fsdp_buf names = {0};
+
+    if (commit->marker_is_open)
+        close(commit->marker);
+    if (commit->begun && !commit->published) {
+        fsdp_os_list(&names, commit->directory.data, NULL);
+        clear_save(commit, &commit->id, &names);
+    }
+    if (!commit->published)
+        settle_directories(commit->directory.data, commit->made_directories, false, NULL);
+    fsdp_buf_free(&names);
+    fsdp_buf_free(&commit->directory);
+    fsdp_buf_free(&commit->temporary);
+    fsdp_buf_free(&commit->final);
+    fsdp_buf_free(&commit->prefix);
+    *commit = (fsdp_commit){0};
+}
+
+fsdp_status fsdp_commit_await(const char *path, const fsdp_scheme *scheme, const fsdp_save_id *id,
+                              double seconds, fsdp_error *err)
+{
+    double deadline = fsdp_seconds() + seconds;
+    fsdp_buf marker = {0};
+    fsdp_status st;
+
+    temporary_path(&marker, path, scheme->marker_prefix, id);
+    st = fsdp_buf_check(&marker, err);
+    while (st == FSDP_OK && access(marker.data, F_OK) != 0) {
+        if (fsdp_seconds() < deadline)
+            usleep(POLL_MICROSECONDS);
+        else
+            st = fsdp_fail(err, FSDP_ERR_IO,
+                           "cannot see %s, which rank 0 created; either the path is not on a "
+                           "filesystem that all ranks share, or another job is saving to it",
+                           marker.data);
+    }
+    fsdp_buf_free(&marker);
+    return st;
+}

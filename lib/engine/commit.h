@@ -1,0 +1,53 @@
+/* Making output appear all at once. A kill at any instant leaves the old checkpoint or the new.
+ * There are no locks, which cluster filesystems lack, and no directory renames.
+ *
+ * One file is written under a temporary name beside its own, synced, and renamed.
+ *
+ * A directory has data files, whose save id keeps them off the old ones, and a marker:
+ *
+ *   fsdp_commit_begin()     create the marker under its temporary name, exclusively
+ *   (the writers)           write and sync the data files
+ *   fsdp_commit_publish()   fill and sync the marker, sync the directory, rename the marker,
+ *                           sync the directory, and clear away every other save
+ *   fsdp_commit_end()       unless published, clear away this save
+ *
+ * Invariants:
+ *  1. A save's temporary marker exists before any of its data files, and is never created again.
+ *  2. So once that marker is unlinked, the save either has committed already or never will.
+ *  3. Data files are deleted only after (2), and only if the marker, read again after that, names
+ *     another save. This also covers a rename that reports failure but happened, as on NFS.
+ *  4. Nothing is deleted whose name is not one that this library writes. */
+#ifndef FSDP_ENGINE_COMMIT_H
+#define FSDP_ENGINE_COMMIT_H
+
+#include "core/format.h"
+
+/* Start from {0}. */
+typedef struct fsdp_commit {
+    const fsdp_scheme *scheme; /* NULL for one file */
+    fsdp_save_id id;
+    bool overwrite;
+    fsdp_buf directory, temporary, final;
+    fsdp_buf prefix;         /* of temporary names in that directory */
+    size_t made_directories; /* how many levels of `directory` are new */
+    int marker;
+    bool marker_is_open, begun, renamed, published;
+} fsdp_commit;
+
+/* `scheme` is NULL for one file. Call fsdp_commit_end() whatever this returns. */
+fsdp_status fsdp_commit_begin(fsdp_commit *commit, const char *path, const fsdp_scheme *scheme,
+                              bool overwrite, fsdp_error *err);
+
+/* What to give the writer as its path. */
+const char *fsdp_commit_target(const fsdp_commit *commit);
+
+/* `marker` is the contents of a directory's marker; for one file it is ignored. */
+fsdp_status fsdp_commit_publish(fsdp_commit *commit, const fsdp_buf *marker, fsdp_error *err);
+
+void fsdp_commit_end(fsdp_commit *commit);
+
+/* For the other ranks: waits until the temporary marker of the save is visible here too. */
+fsdp_status fsdp_commit_await(const char *path, const fsdp_scheme *scheme, const fsdp_save_id *id,
+                              double seconds, fsdp_error *err);
+
+#endif

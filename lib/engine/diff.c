@@ -1,0 +1,220 @@
+/* Diff: pair the leaves of two checkpoints by name, read the tensors that need it, and report. */
+#include "core/abi.h"
+#include "core/dtype.h"
+#include "core/repr.h"
+#include "engine/checkpoint.h"
+#include "engine/compare.h"
+#include "engine/executor.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+typedef struct {
+    const fsdp_entry *a, *b; /* either may be NULL */
+    fsdp_difference difference;
+} pair;
+
+typedef struct {
+    fsdp_sink sink;
+    pthread_mutex_t lock;
+    fsdp_tolerance tolerance;
+    bool quick;
+    pair *pairs;
+    size_t pair_count;
+    fsdp_report report;
+} comparison;
+
+static void make_pairs(comparison *c, const fsdp_catalog *a, const fsdp_catalog *b)
+{
+    for (size_t i = 0, j = 0; i < a->entry_count || j < b->entry_count;) {
+        pair *p = &c->pairs[c->pair_count++];
+        int order = i == a->entry_count ? 1
+                    : j == b->entry_count
+                        ? -1
+                        : fsdp_compare_leaves(&a->by_name[i]->leaf, &b->by_name[j]->leaf);
+
+        if (order <= 0)
+            p->a = a->by_name[i++];
+        if (order >= 0)
+            p->b = b->by_name[j++];
+    }
+}
+
+static bool dtypes_compare(const comparison *c, fsdp_dtype a, fsdp_dtype b)
+{
+    return a == b || (c->tolerance.applies && fsdp_dtype_is_float(a) && fsdp_dtype_is_float(b) &&
+                      fsdp_dtype_is_complex(a) == fsdp_dtype_is_complex(b));
+}
+
+/* Unequal fingerprints say nothing about a tolerance. */
+static bool fingerprints_decide(const comparison *c, const fsdp_tensor_info *a,
+                                const fsdp_tensor_info *b)
+{
+    return c->quick && a->has_crc64 && b->has_crc64 && a->dtype == b->dtype &&
+           (a->crc64 == b->crc64 || !c->tolerance.applies);
+}
+
+static void plan_reads(comparison *c)
+{
+    for (pair *p = c->pairs; p < c->pairs + c->pair_count; p++) {
+        const fsdp_tensor *a = p->a ? fsdp_entry_tensor(p->a) : NULL;
+        const fsdp_tensor *b = p->b ? fsdp_entry_tensor(p->b) : NULL;
+
+        if (a && b && fsdp_tensor_same_shape(a, b) &&
+            dtypes_compare(c, a->info.dtype, b->info.dtype) &&
+            !fingerprints_decide(c, &a->info, &b->info))
+            c->sink.items[c->sink.item_count++] =
+                (fsdp_item){.tensor = a, .other = b, .run_count = 1, .target = p};
+    }
+}
+
+static fsdp_status compare_window(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err)
+{
+    comparison *c = (comparison *)sink;
+    fsdp_difference found = fsdp_compare_window(window, &c->tolerance);
+
+    pthread_mutex_lock(&c->lock);
+    fsdp_difference_add(&((pair *)window->item->target)->difference, &found);
+    pthread_mutex_unlock(&c->lock);
+    return FSDP_OK;
+}
+
+static void describe_data(fsdp_buf *text, fsdp_finding *finding, uint64_t *index,
+                          const fsdp_tensor *tensor, const fsdp_difference *difference)
+{
+    fsdp_box whole = fsdp_tensor_box(tensor);
+
+    fsdp_box_locate(index, &whole, difference->first);
+    finding->count = difference->count;
+    finding->ndim = whole.ndim;
+    finding->first_index = index;
+    finding->max_abs_error = difference->max_abs;
+    finding->max_rel_error = difference->max_rel;
+    fsdp_buf_printf(text,
+                    "%" PRIu64 " of %" PRIu64 " elements differ, first at %s; max abs error %.6g, "
+                    "max rel error %.6g",
+                    difference->count, tensor->info.elements,
+                    fsdp_show_dims(whole.ndim, index).text, difference->max_abs,
+                    difference->max_rel);
+}
+
+static void describe_both(fsdp_buf *text, const pair *p)
+{
+    fsdp_repr_brief(text, p->a->node);
+    fsdp_buf_text(text, " in A, ");
+    fsdp_repr_brief(text, p->b->node);
+    fsdp_buf_text(text, " in B");
+}
+
+/* These two leave `text` empty if the pair agrees. */
+static void judge_tensors(fsdp_buf *text, fsdp_finding *finding, uint64_t *index,
+                          const comparison *c, const pair *p)
+{
+    const fsdp_tensor *a = p->a->node->tensor, *b = p->b->node->tensor;
+
+    finding->type = FSDP_FOUND_DATA;
+    if (!fsdp_tensor_same_shape(a, b)) {
+        finding->type = FSDP_FOUND_SHAPE;
+        fsdp_buf_printf(text, "shape differs: %s in A, %s in B", fsdp_show_tensor(a).text,
+                        fsdp_show_tensor(b).text);
+    } else if (!dtypes_compare(c, a->info.dtype, b->info.dtype)) {
+        finding->type = FSDP_FOUND_DTYPE;
+        fsdp_buf_printf(text, "dtype differs: %s in A, %s in B", fsdp_dtype_name(a->info.dtype),
+                        fsdp_dtype_name(b->info.dtype));
+    } else if (p->difference.count > 0) {
+        describe_data(text, finding, index, a, &p->difference);
+    } else if (fingerprints_decide(c, &a->info, &b->info) && a->info.crc64 != b->info.crc64) {
+        fsdp_buf_printf(text, "fingerprints differ: %016" PRIx64 " in A, %016" PRIx64 " in B",
+                        a->info.crc64, b->info.crc64);
+    }
+}
+
+static void judge_pair(fsdp_buf *text, fsdp_finding *finding, uint64_t *index, const comparison *c,
+                       const pair *p)
+{
+    if (!p->a || !p->b) {
+        const fsdp_node *lone = (p->a ? p->a : p->b)->node;
+
+        finding->type = p->a ? FSDP_FOUND_ONLY_IN_A : FSDP_FOUND_ONLY_IN_B;
+        if (!fsdp_node_is_sequence(lone) || lone->items.count > 0)
+            fsdp_buf_text(text, p->a ? "only in A" : "only in B");
+    } else if (fsdp_entry_tensor(p->a) && fsdp_entry_tensor(p->b)) {
+        judge_tensors(text, finding, index, c, p);
+    } else if (!fsdp_values_agree(p->a->node, p->b->node, &c->tolerance)) {
+        finding->type =
+            fsdp_entry_tensor(p->a) || fsdp_entry_tensor(p->b) ? FSDP_FOUND_TYPE : FSDP_FOUND_VALUE;
+        describe_both(text, p);
+    }
+}
+
+static fsdp_status report_pairs(comparison *c, fsdp_error *err)
+{
+    fsdp_buf text = {0};
+    fsdp_status st;
+
+    for (const pair *p = c->pairs; p < c->pairs + c->pair_count; p++) {
+        const fsdp_leaf *leaf = p->a ? &p->a->leaf : &p->b->leaf;
+        fsdp_finding finding = {.name = leaf->name};
+        uint64_t index[FSDP_MAX_DIMS];
+
+        ++*(fsdp_node_tensor(leaf->node) ? &c->report.summary.tensors : &c->report.summary.values);
+        text.size = 0;
+        judge_pair(&text, &finding, index, c, p);
+        if (text.size > 0 && leaf->ranks > 0)
+            fsdp_report_add(&c->report, finding, "%s (rank %zu): %s", leaf->name, leaf->rank,
+                            fsdp_buf_string(&text));
+        else if (text.size > 0)
+            fsdp_report_add(&c->report, finding, "%s: %s", leaf->name, fsdp_buf_string(&text));
+    }
+    st = fsdp_buf_check(&text, err);
+    fsdp_buf_free(&text);
+    return st;
+}
+
+static fsdp_status compare(comparison *c, fsdp_job *job, fsdp_error *err)
+{
+    const fsdp_catalog *a = &job->source->catalog, *b = &job->other->catalog;
+    fsdp_status st = fsdp_catalog_check_readable(a, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_catalog_check_readable(b, err);
+    if (st != FSDP_OK)
+        return st;
+    c->pairs = calloc(a->entry_count + b->entry_count + 1, sizeof *c->pairs);
+    c->sink.items = calloc(a->entry_count + 1, sizeof *c->sink.items);
+    if (!c->pairs || !c->sink.items)
+        return fsdp_fail_memory(err);
+    make_pairs(c, a, b);
+    plan_reads(c);
+    st = fsdp_execute(job, err);
+    c->report.summary.bytes = job->bytes;
+    c->report.summary.unchecked_bytes = fsdp_min(job->unchecked_bytes, job->bytes);
+    return st == FSDP_OK ? report_pairs(c, err) : st;
+}
+
+fsdp_status fsdp_diff(fsdp_report **out, fsdp_checkpoint *a, fsdp_checkpoint *b,
+                      const fsdp_diff_options *options, fsdp_error *err)
+{
+    static const fsdp_sink_ops ops = {.write = compare_window};
+    comparison c = {.sink.ops = &ops, .lock = PTHREAD_MUTEX_INITIALIZER};
+    fsdp_job job = {.source = &a->source, .other = &b->source, .sink = &c.sink};
+    fsdp_diff_options opts;
+    fsdp_status st = fsdp_import_options(&opts, sizeof opts, options,
+                                         FSDP_DIFF_QUICK | FSDP_DIFF_TOLERANCE, err);
+
+    if (st == FSDP_OK && !out)
+        st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "diff gives its verdict in a report; ask for one");
+    if (st == FSDP_OK && !(opts.rtol >= 0 && opts.atol >= 0 && isfinite(opts.rtol + opts.atol)))
+        st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "tolerances must be finite and not negative");
+    c.quick = opts.flags & FSDP_DIFF_QUICK;
+    c.tolerance = (fsdp_tolerance){
+        (opts.flags & FSDP_DIFF_TOLERANCE) || opts.rtol > 0 || opts.atol > 0, opts.rtol, opts.atol};
+    job.resources = opts.resources;
+    if (st == FSDP_OK)
+        st = compare(&c, &job, err);
+    free(c.pairs);
+    free(c.sink.items);
+    pthread_mutex_destroy(&c.lock);
+    return fsdp_report_deliver(out, &c.report, st, err);
+}

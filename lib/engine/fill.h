@@ -1,0 +1,28 @@
+/* Filling host memory from a source: the sink of loads and of fsdp_read(). */
+#ifndef FSDP_ENGINE_FILL_H
+#define FSDP_ENGINE_FILL_H
+
+#include "engine/executor.h"
+
+#include <stdatomic.h>
+
+/* Memory that has, or is to get, `count` consecutive elements of a box, from `first`. */
+typedef struct fsdp_region {
+    fsdp_box box;
+    uint64_t first, count;
+    void *data;
+} fsdp_region;
+
+typedef struct fsdp_want {
+    const fsdp_tensor *tensor; /* in the job's source */
+    const fsdp_region *region;
+    atomic_bool differs;
+} fsdp_want;
+
+/* Runs the job, whose sink it sets, to fill each region. */
+fsdp_status fsdp_fill(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err);
+
+/* Leaves the regions alone, and sets `differs` on those that the source would change. */
+fsdp_status fsdp_fill_compare(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err);
+
+#endif

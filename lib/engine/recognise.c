@@ -1,0 +1,149 @@
+#include "engine/recognise.h"
+
+#include "formats/formats.h"
+
+#include <errno.h>
+#include <string.h>
+
+static fsdp_status look_at(fsdp_glance *glance, const char *path, fsdp_error *err)
+{
+    struct stat info;
+
+    *glance = (fsdp_glance){.path = path};
+    if (stat(path, &info) != 0)
+        return errno == ENOENT ? fsdp_fail(err, FSDP_ERR_NOT_FOUND, "%s does not exist", path)
+                               : fsdp_fail_errno(err, errno, "%s", path);
+    glance->is_directory = S_ISDIR(info.st_mode);
+    if (glance->is_directory)
+        return fsdp_os_list(&glance->contents, path, err);
+    return fsdp_os_read_part(&glance->contents, NULL, path, 0, FSDP_GLANCE_SIZE, err);
+}
+
+/* The first format, other than `skipped`, that knows it. */
+static const fsdp_format *recognise(const fsdp_glance *glance, const fsdp_format *skipped)
+{
+    const fsdp_format *const *format = fsdp_formats;
+
+    while (*format && (*format == skipped || !(*format)->recognise(glance)))
+        format++;
+    return *format;
+}
+
+const fsdp_format *fsdp_format_at(const char *path)
+{
+    fsdp_glance glance;
+    const fsdp_format *format =
+        look_at(&glance, path, NULL) == FSDP_OK ? recognise(&glance, NULL) : NULL;
+
+    fsdp_buf_free(&glance.contents);
+    return format;
+}
+
+/* Lists the names of all formats, or of those that write what `directory` says. */
+static const char *list_formats(fsdp_buf *out, bool writers, bool directory)
+{
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++) {
+        if (writers && !(directory ? (*format)->scheme != NULL : (*format)->endings != NULL))
+            continue;
+        fsdp_buf_printf(out, "%s%s", out->size > 0 ? ", " : "", (*format)->name);
+        if (writers && !directory)
+            fsdp_buf_printf(out, " (%s)", (*format)->endings[0]);
+    }
+    return fsdp_buf_string(out);
+}
+
+static fsdp_status explain(const fsdp_glance *glance, fsdp_error *err)
+{
+    fsdp_buf parent = {0}, known = {0};
+    const char *directory = fsdp_path_parent(&parent, glance->path);
+    const fsdp_format *around = glance->is_directory ? NULL : fsdp_format_at(directory);
+
+    if (around)
+        fsdp_error_set(
+            err, FSDP_ERR_UNSUPPORTED,
+            "%s is not a checkpoint by itself; if it is a shard or another part of the %s "
+            "checkpoint around it, give the directory %s",
+            glance->path, around->name, directory);
+    else if (glance->contents.size == 0)
+        fsdp_error_set(err, FSDP_ERR_UNSUPPORTED, "%s is an empty %s, not a checkpoint",
+                       glance->path, glance->is_directory ? "directory" : "file");
+    else
+        fsdp_error_set(err, FSDP_ERR_UNSUPPORTED,
+                       "%s is not a checkpoint in a format that this release reads: %s%s",
+                       glance->path, list_formats(&known, false, false),
+                       glance->is_directory ? "; if there is one inside it, give that one's path"
+                                            : "");
+    fsdp_buf_free(&parent);
+    fsdp_buf_free(&known);
+    return FSDP_ERR_UNSUPPORTED;
+}
+
+fsdp_status fsdp_read_index(const fsdp_format **format, fsdp_buf *index, const char *path,
+                            fsdp_error *err)
+{
+    fsdp_glance glance;
+    fsdp_status st = look_at(&glance, path, err);
+
+    if (st == FSDP_OK) {
+        const fsdp_format *rival;
+
+        *format = recognise(&glance, NULL);
+        rival = glance.is_directory ? recognise(&glance, *format) : NULL;
+        if (!*format)
+            st = explain(&glance, err);
+        else if (rival)
+            st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                           "%s has the files of two checkpoints, %s and %s; move one of them out",
+                           path, (*format)->name, rival->name);
+        else
+            st = (*format)->read_index(index, &glance, err);
+    }
+    fsdp_buf_free(&glance.contents);
+    return st;
+}
+
+const fsdp_format *fsdp_format_named(const char *name)
+{
+    const fsdp_format *const *format = fsdp_formats;
+
+    while (*format && strcmp((*format)->name, name) != 0)
+        format++;
+    return *format;
+}
+
+static const fsdp_format *default_writer(const char *path, bool directory)
+{
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++) {
+        if (directory && (*format)->scheme)
+            return *format;
+        for (const char *const *ending = (*format)->endings; !directory && ending && *ending;
+             ending++)
+            if (fsdp_ends_with(path, *ending))
+                return *format;
+    }
+    return NULL;
+}
+
+fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const char *path,
+                               bool directory, fsdp_compression compression, fsdp_error *err)
+{
+    const fsdp_format *format = name ? fsdp_format_named(name) : default_writer(path, directory);
+    fsdp_status st = FSDP_OK;
+    fsdp_buf known = {0};
+
+    if (!format && !name)
+        st = fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                       "cannot tell a format from the ending of %s; use or name one of: %s", path,
+                       list_formats(&known, true, directory));
+    else if (!format || !(directory ? format->scheme != NULL : format->endings != NULL))
+        st = fsdp_fail(
+            err, FSDP_ERR_UNSUPPORTED, "this release cannot write %s as '%s', only as: %s",
+            directory ? "shards" : "one file", name, list_formats(&known, true, directory));
+    else if ((unsigned)compression > FSDP_COMPRESS_ZSTD)
+        st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "compression %u is unknown", (unsigned)compression);
+    else if (compression != FSDP_COMPRESS_NONE && !format->compresses)
+        st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "the %s format has no compression", format->name);
+    fsdp_buf_free(&known);
+    *out = format;
+    return st;
+}

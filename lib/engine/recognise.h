@@ -1,0 +1,20 @@
+/* Choosing a format: for an input by its content, for an output by name or ending. */
+#ifndef FSDP_ENGINE_RECOGNISE_H
+#define FSDP_ENGINE_RECOGNISE_H
+
+#include "core/format.h"
+
+/* The format of what is at `path`, or NULL. */
+const fsdp_format *fsdp_format_at(const char *path);
+
+/* Recognises the input and reads its index, or says what it seems to be instead. */
+fsdp_status fsdp_read_index(const fsdp_format **format, fsdp_buf *index, const char *path,
+                            fsdp_error *err);
+
+const fsdp_format *fsdp_format_named(const char *name);
+
+/* The writer called `name` or, if that is NULL, the default one for this output. */
+fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const char *path,
+                               bool directory, fsdp_compression compression, fsdp_error *err);
+
+#endif

@@ -1,0 +1,223 @@
+#include "engine/select.h"
+
+#include "core/os.h"
+#include "core/repr.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#define NAMES_IN_A_HINT 8
+
+typedef struct {
+    fsdp_arena *arena;
+    const fsdp_open_options *options;
+    fsdp_buf name;
+
+    /* What lies under the selected name. */
+    fsdp_node *gathered;
+    fsdp_node *only; /* the one container that all of it came from, if so */
+    bool names_a_leaf;
+    bool ambiguous;
+
+    size_t leaves_kept;
+    bool out_of_memory;
+} selection;
+
+static bool has_any(const char *const *globs)
+{
+    return globs && *globs;
+}
+
+bool fsdp_selects(const fsdp_open_options *options)
+{
+    return options->select || has_any(options->include) || has_any(options->exclude);
+}
+
+/* A child's key, or its position as one. */
+static fsdp_node *key_of(selection *s, const fsdp_node *container, size_t index)
+{
+    return container->items.keys ? container->items.keys[index]
+                                 : fsdp_node_new_int(s->arena, FSDP_NODE_INT, (int64_t)index);
+}
+
+static void gather(selection *s, fsdp_node *key, fsdp_node *value)
+{
+    s->only = NULL;
+    if (key && fsdp_dict_get(s->gathered, key))
+        s->ambiguous = true;
+    else if (!fsdp_node_add(s->arena, s->gathered, key, value))
+        s->out_of_memory = true;
+}
+
+static void gather_children(selection *s, fsdp_node *container)
+{
+    bool is_first = s->gathered->items.count == 0;
+
+    for (size_t i = 0; i < container->items.count; i++)
+        gather(s, key_of(s, container, i), container->items.values[i]);
+    s->only = is_first ? container : NULL;
+}
+
+static bool is_prefix(const char *prefix, size_t prefix_size, const char *name, size_t name_size)
+{
+    return prefix_size < name_size && name[prefix_size] == '.' &&
+           memcmp(prefix, name, prefix_size) == 0;
+}
+
+/* A dot in the wanted name may be nesting or part of a key, and both can occur in one tree. */
+static void find(selection *s, const fsdp_node *container, const char *wanted, size_t size)
+{
+    fsdp_buf part = {0};
+
+    for (size_t i = 0; i < container->items.count; i++) {
+        fsdp_node *child = container->items.values[i];
+        bool enterable = !fsdp_node_is_leaf(child) && child->type != FSDP_NODE_PER_RANK;
+        const char *key;
+
+        part.size = 0;
+        fsdp_name_part(&part, container, i);
+        key = fsdp_buf_string(&part);
+        if (part.failed)
+            s->out_of_memory = true;
+        else if (part.size == size && memcmp(key, wanted, size) == 0 && enterable)
+            gather_children(s, child);
+        else if (part.size == size && memcmp(key, wanted, size) == 0)
+            s->names_a_leaf = true;
+        else if (is_prefix(key, part.size, wanted, size) && enterable)
+            find(s, child, wanted + part.size + 1, size - part.size - 1);
+        else if (is_prefix(wanted, size, key, part.size))
+            gather(s,
+                   fsdp_node_new_text(s->arena, FSDP_NODE_STRING, key + size + 1,
+                                      part.size - size - 1),
+                   child);
+    }
+    fsdp_buf_free(&part);
+}
+
+/* The first few names under the root, for a message. */
+static const char *hint(selection *s, const fsdp_node *root)
+{
+    s->name.size = 0;
+    for (size_t i = 0; i < root->items.count && i < NAMES_IN_A_HINT; i++) {
+        fsdp_buf_text(&s->name, i > 0 ? ", " : "");
+        fsdp_name_part(&s->name, root, i);
+    }
+    fsdp_buf_text(&s->name, root->items.count > NAMES_IN_A_HINT ? ", ..." : "");
+    return root->items.count > 0 ? fsdp_buf_string(&s->name) : "nothing";
+}
+
+static fsdp_status select_subtree(fsdp_node **root, selection *s, fsdp_error *err)
+{
+    const char *wanted = s->options->select;
+
+    s->gathered = fsdp_node_new(s->arena, FSDP_NODE_DICT);
+    if (s->gathered)
+        find(s, *root, wanted, strlen(wanted) - fsdp_ends_with(wanted, "."));
+    if (!s->gathered || s->out_of_memory)
+        return fsdp_fail_memory(err);
+    if (s->ambiguous)
+        return fsdp_fail(
+            err, FSDP_ERR_ARGUMENT,
+            "two entries under '%s' have the same name; use an include pattern instead", wanted);
+    if (s->gathered->items.count == 0 && s->names_a_leaf)
+        return fsdp_fail(err, FSDP_ERR_NOT_FOUND,
+                         "'%s' is one entry, not a subtree; use an include pattern to pick it",
+                         wanted);
+    if (s->gathered->items.count == 0)
+        return fsdp_fail(err, FSDP_ERR_NOT_FOUND,
+                         "there is nothing under '%s'; the top level has %s", wanted,
+                         hint(s, *root));
+    *root = s->only ? s->only : s->gathered;
+    return FSDP_OK;
+}
+
+static bool matches_any(const char *const *globs, const char *name)
+{
+    for (; globs && *globs; globs++)
+        if (strcmp(*globs, name) == 0 || fnmatch(*globs, name, 0) == 0)
+            return true;
+    return false;
+}
+
+static bool passes(selection *s)
+{
+    const char *name = fsdp_buf_string(&s->name);
+
+    return (!has_any(s->options->include) || matches_any(s->options->include, name)) &&
+           !matches_any(s->options->exclude, name);
+}
+
+/* Gives a pruned container back its type. A sequence with a hole in it stays a dict keyed by
+ * position, which keeps the names; a per-rank entry keeps every rank's place. */
+static fsdp_node *restore_type(selection *s, const fsdp_node *original, fsdp_node *kept)
+{
+    size_t count = kept->items.count;
+    fsdp_node *restored;
+
+    if (original->type == FSDP_NODE_PER_RANK)
+        count = original->items.count;
+    else if (original->type == FSDP_NODE_DICT ||
+             kept->items.keys[count - 1]->integer != (int64_t)count - 1)
+        return kept;
+    restored = fsdp_node_new(s->arena, original->type);
+    for (size_t i = 0; i < count; i++) {
+        fsdp_node *child =
+            fsdp_dict_get(kept, &(fsdp_node){.type = FSDP_NODE_INT, .integer = (int64_t)i});
+
+        s->out_of_memory |= !fsdp_node_add(s->arena, restored, NULL,
+                                           child ? child : fsdp_node_new(s->arena, FSDP_NODE_DICT));
+    }
+    return restored;
+}
+
+/* NULL if nothing of the node is left. */
+static fsdp_node *prune(selection *s, fsdp_node *node, bool is_root)
+{
+    fsdp_node *kept;
+
+    if (!is_root && (fsdp_node_is_leaf(node) || node->items.count == 0)) {
+        if (!passes(s))
+            return NULL;
+        s->leaves_kept += fsdp_node_is_leaf(node);
+        return node;
+    }
+    kept = fsdp_node_new(s->arena, FSDP_NODE_DICT);
+    s->out_of_memory |= !kept;
+    for (size_t i = 0; kept && i < node->items.count; i++) {
+        size_t before = fsdp_name_enter(&s->name, node, i, is_root);
+        fsdp_node *child = prune(s, node->items.values[i], false);
+
+        if (child)
+            s->out_of_memory |= !fsdp_node_add(s->arena, kept, key_of(s, node, i), child);
+        s->name.size = before;
+    }
+    return kept && kept->items.count > 0 ? restore_type(s, node, kept) : NULL;
+}
+
+static fsdp_status select_names(fsdp_node **root, selection *s, fsdp_error *err)
+{
+    fsdp_node *kept = prune(s, *root, true);
+
+    if (s->out_of_memory || s->name.failed)
+        return fsdp_fail_memory(err);
+    if (s->leaves_kept == 0)
+        return fsdp_fail(
+            err, FSDP_ERR_NOT_FOUND,
+            "the patterns select nothing; they must match whole names, which begin with %s",
+            hint(s, *root));
+    *root = kept;
+    return FSDP_OK;
+}
+
+fsdp_status fsdp_select(fsdp_catalog *catalog, const fsdp_open_options *options, fsdp_error *err)
+{
+    selection s = {.arena = &catalog->arena, .options = options};
+    fsdp_status st = FSDP_OK;
+
+    if (options->select)
+        st = select_subtree(&catalog->root, &s, err);
+    if (st == FSDP_OK && (has_any(options->include) || has_any(options->exclude)))
+        st = select_names(&catalog->root, &s, err);
+    fsdp_buf_free(&s.name);
+    return st == FSDP_OK ? fsdp_catalog_index(catalog, err) : st;
+}
