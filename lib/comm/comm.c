@@ -1,0 +1,45 @@
+#include "comm/rounds.h"
+#include "core/abi.h"
+#include "core/layout.h"
+
+#include <stdlib.h>
+
+fsdp_status fsdp_comm_new(fsdp_comm **out, const fsdp_comm_ops *ops, void *context, size_t rank,
+                          size_t world_size, fsdp_error *err)
+{
+    fsdp_comm comm = {.context = context, .rank = rank, .world_size = world_size};
+    fsdp_status st = fsdp_import(&comm.ops, sizeof comm.ops, ops, err);
+
+    *out = NULL;
+    if (st != FSDP_OK)
+        return st;
+    if (!comm.ops.send || !comm.ops.receive)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "a comm needs a send and a receive function");
+    if (rank >= world_size || world_size > FSDP_MAX_FILES)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                         "there is no rank %zu of %zu; the most ranks is %zu", rank, world_size,
+                         FSDP_MAX_FILES);
+    *out = calloc(1, sizeof comm + world_size * sizeof *comm.lost);
+    if (!*out)
+        return fsdp_fail_memory(err);
+    comm.lost = (fsdp_status *)(*out + 1);
+    **out = comm;
+    return FSDP_OK;
+}
+
+void fsdp_comm_free(fsdp_comm *comm)
+{
+    if (comm && comm->ops.release)
+        comm->ops.release(comm->context);
+    free(comm);
+}
+
+size_t fsdp_comm_rank(const fsdp_comm *comm)
+{
+    return comm ? comm->rank : 0;
+}
+
+size_t fsdp_comm_world_size(const fsdp_comm *comm)
+{
+    return comm ? comm->world_size : 1;
+}

@@ -1,0 +1,11 @@
+/* On rank 0: deciding which rank writes each piece. */
+#ifndef FSDP_STATE_ASSIGN_H
+#define FSDP_STATE_ASSIGN_H
+
+#include "state/union.h"
+
+/* Gives each tensor of a closed union its layout. Boxes that do not tile it, replicas aside, are
+ * FSDP_ERR_MISMATCH. */
+fsdp_status fsdp_assign(fsdp_union *all, fsdp_error *err);
+
+#endif

@@ -1,0 +1,131 @@
+/* A state's tensors, and the parts of them that this rank holds. */
+#include "core/abi.h"
+#include "core/json.h"
+#include "state/state.h"
+
+#include <string.h>
+
+fsdp_node *fsdp_make_sharded(fsdp_state *state, fsdp_dtype dtype, size_t ndim,
+                             const uint64_t *shape)
+{
+    fsdp_tensor *tensor = NULL;
+    fsdp_node *node = NULL;
+    fsdp_status st;
+
+    if (!fsdp_state_is_sound(state))
+        return NULL;
+    st = ndim > 0 && !shape
+             ? fsdp_fail(&state->failure, FSDP_ERR_ARGUMENT, "its shape is NULL")
+             : fsdp_tensor_new(&tensor, &state->arena, dtype, ndim, shape, &state->failure);
+    if (st != FSDP_OK) {
+        fsdp_error_prefix(&state->failure, "tensor %zu of the state, counting from 0",
+                          state->tensor_count);
+        return NULL;
+    }
+    tensor->id = state->tensor_count++;
+    fsdp_node_made(&node, fsdp_node_new_tensor(&state->arena, tensor), &state->failure);
+    return node;
+}
+
+/* NULL if the call should do nothing. */
+static fsdp_tensor *tensor_for(fsdp_state *state, fsdp_node *node, const char *function)
+{
+    if (!fsdp_state_is_sound(state))
+        return NULL;
+    if (node && node->type == FSDP_NODE_TENSOR && node->tensor->info.placement == FSDP_SHARDED)
+        return node->tensor;
+    fsdp_error_set(&state->failure, FSDP_ERR_ARGUMENT, "%s: the node is not from fsdp_make_sharded",
+                   function);
+    return NULL;
+}
+
+/* What is wrong with a region is found when the tensor has a name to report it under. */
+static void hold(fsdp_state *state, fsdp_tensor *tensor, const fsdp_region *region)
+{
+    fsdp_holding holding = {*region, tensor->stored};
+    void *copy = fsdp_arena_copy(&state->arena, &holding, sizeof holding);
+
+    if (copy)
+        tensor->stored = copy;
+    else
+        fsdp_error_set(&state->failure, FSDP_ERR_MEMORY, "out of memory");
+}
+
+void fsdp_hold_box(fsdp_state *state, fsdp_node *tensor, const uint64_t *offset,
+                   const uint64_t *extent, void *data)
+{
+    fsdp_tensor *t = tensor_for(state, tensor, __func__);
+    fsdp_region region = {.data = data};
+
+    if (!t)
+        return;
+    if (t->info.ndim > 0 && !extent) {
+        fsdp_error_set(&state->failure, FSDP_ERR_ARGUMENT, "%s: the extent is NULL", __func__);
+        return;
+    }
+    region.box = fsdp_box_make(t->info.ndim, offset, extent);
+    for (size_t d = 0; d < t->info.ndim; d++)
+        if (extent[d] == 0)
+            return; /* FSDP2 puts an empty box anywhere */
+    region.count = fsdp_box_volume(&region.box);
+    hold(state, t, &region);
+}
+
+void fsdp_hold_range(fsdp_state *state, fsdp_node *tensor, uint64_t first, uint64_t count,
+                     void *data)
+{
+    fsdp_tensor *t = tensor_for(state, tensor, __func__);
+
+    if (t && count > 0)
+        hold(state, t, &(fsdp_region){fsdp_tensor_box(t), first, count, data});
+}
+
+static fsdp_status check_flat(const fsdp_flat *flat, const fsdp_tensor *tensor, uint64_t offset,
+                              fsdp_error *err)
+{
+    if (!flat->name || !fsdp_json_is_text(flat->name, strlen(flat->name)))
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "a flat parameter needs a name, in UTF-8");
+    /* The slice may reach past `total`, into padding that only evens out the ranks. */
+    if (flat->total > INT64_MAX || !fsdp_within(flat->first, flat->count, INT64_MAX) ||
+        !fsdp_within(offset, tensor->info.elements, flat->total))
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                         "%s at element %" PRIu64
+                         " does not fit the flat parameter '%s' of %" PRIu64,
+                         fsdp_show_tensor(tensor).text, offset, flat->name, flat->total);
+    return FSDP_OK;
+}
+
+void fsdp_hold_flat(fsdp_state *state, fsdp_node *tensor, const fsdp_flat *flat, uint64_t offset)
+{
+    fsdp_tensor *t = tensor_for(state, tensor, __func__);
+    uint64_t begin, end;
+    fsdp_flat slice;
+
+    if (!t || fsdp_import(&slice, sizeof slice, flat, &state->failure) != FSDP_OK ||
+        check_flat(&slice, t, offset, &state->failure) != FSDP_OK)
+        return;
+    t->info.unit = fsdp_arena_string(&state->arena, slice.name);
+    t->info.unit_size = slice.total;
+    t->info.unit_offset = offset;
+    if (!t->info.unit)
+        fsdp_error_set(&state->failure, FSDP_ERR_MEMORY, "out of memory");
+    begin = fsdp_max(offset, slice.first);
+    end = fsdp_min(offset + t->info.elements, slice.first + slice.count);
+    if (begin < end)
+        fsdp_hold_range(state, tensor, begin - offset, end - begin,
+                        slice.data ? (char *)slice.data +
+                                         (begin - slice.first) * fsdp_tensor_element_size(t)
+                                   : NULL);
+}
+
+fsdp_node *fsdp_make_whole(fsdp_state *state, fsdp_dtype dtype, size_t ndim, const uint64_t *shape,
+                           void *data)
+{
+    fsdp_node *node = fsdp_make_sharded(state, dtype, ndim, shape);
+
+    if (!node)
+        return NULL;
+    fsdp_hold_range(state, node, 0, node->tensor->info.elements, data);
+    node->tensor->info.placement = FSDP_REPLICATED;
+    return node;
+}

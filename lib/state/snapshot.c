@@ -1,0 +1,133 @@
+#include "state/snapshot.h"
+
+#include <string.h>
+
+typedef struct {
+    fsdp_arena *arena;
+    fsdp_tensor **copies; /* by the id in the state */
+    fsdp_buf records, pieces;
+} copier;
+
+static fsdp_status copy_tensor(fsdp_node **out, copier *c, const fsdp_tensor *tensor, bool per_rank,
+                               fsdp_error *err)
+{
+    fsdp_tensor **copy = &c->copies[tensor->id];
+
+    if (!*copy) {
+        *copy = fsdp_arena_copy(c->arena, tensor, sizeof *tensor);
+        if (!*copy)
+            return fsdp_fail_memory(err);
+        if (per_rank)
+            (*copy)->info.placement = FSDP_PER_RANK;
+    }
+    if (per_rank != ((*copy)->info.placement == FSDP_PER_RANK))
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "a %s is both inside and outside a per-rank entry",
+                         fsdp_show_tensor(tensor).text);
+    return fsdp_node_made(out, fsdp_node_new_tensor(c->arena, *copy), err);
+}
+
+static fsdp_status copy_node(fsdp_node **out, copier *c, fsdp_node *node, bool per_rank,
+                             fsdp_error *err)
+{
+    fsdp_status st;
+
+    if (node->type == FSDP_NODE_TENSOR)
+        return copy_tensor(out, c, node->tensor, per_rank, err);
+    *out = node;
+    if (fsdp_node_is_leaf(node))
+        return FSDP_OK;
+    if (per_rank && node->type == FSDP_NODE_PER_RANK)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "one per-rank entry is inside another");
+    st = fsdp_node_made(out, fsdp_node_new(c->arena, node->type), err);
+    for (size_t i = 0; st == FSDP_OK && i < node->items.count; i++) {
+        fsdp_node *child = NULL;
+
+        st = copy_node(&child, c, node->items.values[i],
+                       per_rank || node->type == FSDP_NODE_PER_RANK, err);
+        if (st == FSDP_OK &&
+            !fsdp_node_add(c->arena, *out, node->items.keys ? node->items.keys[i] : NULL, child))
+            st = fsdp_fail_memory(err);
+    }
+    return st;
+}
+
+static fsdp_status check_region(const fsdp_tensor *tensor, const fsdp_region *region,
+                                fsdp_error *err)
+{
+    const fsdp_tensor_info *info = &tensor->info;
+
+    if (!fsdp_box_fits(&region->box, info->shape))
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "the box %s lies outside '%s', which is %s",
+                         fsdp_show_box(&region->box).text, info->name,
+                         fsdp_show_tensor(tensor).text);
+    if (!fsdp_within(region->first, region->count, info->elements))
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                         "%" PRIu64 " elements from %" PRIu64
+                         " reach past the end of '%s', which is %s",
+                         region->count, region->first, info->name, fsdp_show_tensor(tensor).text);
+    if (!region->data)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "the memory of '%s' is NULL", info->name);
+    return FSDP_OK;
+}
+
+static fsdp_status lay_out(copier *c, fsdp_tensor *tensor, fsdp_error *err)
+{
+    fsdp_memory memory = {.holdings = tensor->stored};
+
+    c->records.size = c->pieces.size = 0;
+    for (const fsdp_holding *held = memory.holdings; held; held = held->next) {
+        const fsdp_region *region = &held->region;
+        fsdp_status st = check_region(tensor, region, err);
+        fsdp_box boxes[FSDP_MAX_RANGE_BOXES];
+        const char *data = region->data;
+        size_t count;
+
+        if (st != FSDP_OK)
+            return st;
+        count = fsdp_box_split_range(boxes, &region->box, region->first, region->count);
+        for (size_t i = 0; i < count; i++) {
+            fsdp_layout_add(&c->records, 0, &boxes[i]);
+            fsdp_buf_add(&c->pieces, &data, sizeof data);
+            data += fsdp_box_volume(&boxes[i]) * fsdp_tensor_element_size(tensor);
+        }
+    }
+    memory.pieces = fsdp_arena_copy(c->arena, c->pieces.data, c->pieces.size);
+    tensor->stored = fsdp_arena_copy(c->arena, &memory, sizeof memory);
+    if (c->pieces.failed || !memory.pieces || !tensor->stored)
+        return fsdp_fail_memory(err);
+    return fsdp_layout_new(&tensor->layout, c->arena, tensor->info.ndim, tensor->info.shape,
+                           &c->records, err);
+}
+
+fsdp_status fsdp_snapshot(fsdp_catalog *out, const fsdp_state *state, fsdp_error *err)
+{
+    copier c = {.arena = &out->arena};
+    fsdp_status st = fsdp_state_check(state, err);
+
+    if (st != FSDP_OK)
+        return st;
+    c.copies = fsdp_arena_alloc(c.arena, state->tensor_count, sizeof(fsdp_tensor *));
+    st = c.copies ? copy_node(&out->root, &c, state->root, false, err) : fsdp_fail_memory(err);
+    if (st == FSDP_OK)
+        st = fsdp_catalog_index(out, err);
+    for (size_t i = 0; st == FSDP_OK && i < out->tensor_count; i++)
+        st = lay_out(&c, out->tensors[i], err);
+    fsdp_buf_free(&c.records);
+    fsdp_buf_free(&c.pieces);
+    return st;
+}
+
+static const void *lend(fsdp_source *source, const fsdp_tensor *tensor, size_t piece)
+{
+    return ((const fsdp_memory *)tensor->stored)->pieces[piece];
+}
+
+static fsdp_status read_memory(fsdp_source *source, fsdp_request *request, fsdp_error *err)
+{
+    memcpy(request->data,
+           (const char *)lend(source, request->tensor, request->piece) + request->offset,
+           request->size);
+    return FSDP_OK;
+}
+
+const fsdp_source_ops fsdp_memory_ops = {.read = read_memory, .lend = lend};

@@ -1,0 +1,231 @@
+#include "state/union.h"
+
+#include "core/repr.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    fsdp_union *all;
+    fsdp_arena *arena;
+    size_t rank;
+    fsdp_tensor **counterparts; /* in the union, by the id on this rank */
+    fsdp_buf name;
+} merger;
+
+static fsdp_status merge(fsdp_node **ours, merger *m, const fsdp_node *theirs, fsdp_error *err);
+
+static fsdp_status clash(merger *m, const fsdp_node *ours, const fsdp_node *theirs, fsdp_error *err)
+{
+    fsdp_buf text = {0};
+
+    fsdp_repr_brief(&text, theirs);
+    fsdp_buf_printf(&text, " on rank %zu, but ", m->rank);
+    fsdp_repr_brief(&text, ours);
+    fsdp_error_set(err, FSDP_ERR_MISMATCH, "'%s' is %s on a rank before it",
+                   fsdp_buf_string(&m->name), fsdp_buf_string(&text));
+    fsdp_buf_free(&text);
+    return FSDP_ERR_MISMATCH;
+}
+
+static fsdp_status differs_in(merger *m, const char *what, fsdp_error *err)
+{
+    return fsdp_fail(err, FSDP_ERR_MISMATCH,
+                     "'%s' has another %s on rank %zu than on a rank before it",
+                     fsdp_buf_string(&m->name), what, m->rank);
+}
+
+static fsdp_status adopt_tensor(fsdp_tensor **out, merger *m, const fsdp_tensor_info *theirs,
+                                fsdp_error *err)
+{
+    fsdp_claims *claims = fsdp_arena_alloc(m->arena, 1, sizeof *claims);
+    fsdp_status st =
+        claims ? fsdp_tensor_new(out, m->arena, theirs->dtype, theirs->ndim, theirs->shape, err)
+               : fsdp_fail_memory(err);
+
+    if (st != FSDP_OK)
+        return st;
+    claims->next = m->all->claims;
+    m->all->claims = claims;
+    (*out)->stored = claims;
+    (*out)->info.placement = theirs->placement;
+    return FSDP_OK;
+}
+
+static fsdp_status merge_unit(fsdp_tensor_info *ours, merger *m, const fsdp_tensor_info *theirs,
+                              fsdp_error *err)
+{
+    if (theirs->unit && !ours->unit) {
+        ours->unit = fsdp_arena_string(m->arena, theirs->unit);
+        ours->unit_size = theirs->unit_size;
+        ours->unit_offset = theirs->unit_offset;
+        return ours->unit ? FSDP_OK : fsdp_fail_memory(err);
+    }
+    if (theirs->unit &&
+        (strcmp(ours->unit, theirs->unit) != 0 || ours->unit_size != theirs->unit_size ||
+         ours->unit_offset != theirs->unit_offset))
+        return differs_in(m, "place in its flat parameter", err);
+    return FSDP_OK;
+}
+
+/* The first time that this rank's tensor is met. */
+static fsdp_status add_claims(fsdp_tensor *ours, merger *m, const fsdp_tensor *theirs,
+                              fsdp_error *err)
+{
+    fsdp_claims *claims = ours->stored;
+    fsdp_status st;
+
+    if (claims->last_rank == m->rank + 1)
+        return differs_in(m, "tie", err);
+    if (ours->info.placement != theirs->info.placement)
+        return differs_in(m, "placement, whole or sharded,", err);
+    claims->last_rank = m->rank + 1;
+    for (size_t i = 0; i < theirs->layout->count; i++) {
+        fsdp_box box = fsdp_layout_box(theirs->layout, i);
+
+        fsdp_layout_add(&claims->records, m->rank, &box);
+    }
+    st = fsdp_buf_check(&claims->records, err);
+    return st == FSDP_OK ? merge_unit(&ours->info, m, &theirs->info, err) : st;
+}
+
+static fsdp_status merge_tensor(fsdp_node **ours, merger *m, const fsdp_node *theirs,
+                                fsdp_error *err)
+{
+    fsdp_tensor **counterpart = &m->counterparts[theirs->tensor->id], *tensor = *counterpart;
+    fsdp_status st = FSDP_OK;
+
+    if (!*ours && !tensor)
+        st = adopt_tensor(&tensor, m, &theirs->tensor->info, err);
+    if (st == FSDP_OK && !*ours)
+        st = fsdp_node_made(ours, fsdp_node_new_tensor(m->arena, tensor), err);
+    if (st != FSDP_OK)
+        return st;
+    tensor = (*ours)->tensor;
+    if (tensor->info.dtype != theirs->tensor->info.dtype ||
+        !fsdp_tensor_same_shape(tensor, theirs->tensor))
+        return clash(m, *ours, theirs, err);
+    if (*counterpart)
+        return *counterpart == tensor ? FSDP_OK : differs_in(m, "tie", err);
+    *counterpart = tensor;
+    return add_claims(tensor, m, theirs->tensor, err);
+}
+
+static fsdp_status merge_value(fsdp_node **ours, merger *m, const fsdp_node *theirs,
+                               fsdp_error *err)
+{
+    size_t known = m->all->conflicts.count, number;
+    fsdp_error note;
+    fsdp_status st;
+
+    if (!*ours)
+        return fsdp_node_made(ours, fsdp_node_copy(m->arena, theirs), err);
+    if (fsdp_node_equal(*ours, theirs))
+        return FSDP_OK;
+    st = fsdp_intern(&number, &m->all->conflicts, m->name.data, m->name.size, err);
+    if (st == FSDP_OK && number == known) {
+        clash(m, *ours, theirs, &note);
+        fsdp_report_add(
+            m->all->report,
+            (fsdp_finding){.type = FSDP_FOUND_CONFLICT, .name = fsdp_buf_string(&m->name)},
+            "%s, which is kept; make it a per-rank entry to keep them all", note.message);
+    }
+    return st;
+}
+
+static fsdp_status merge_child(fsdp_node *ours, merger *m, const fsdp_node *theirs, size_t index,
+                               fsdp_error *err)
+{
+    const fsdp_node *key = fsdp_node_key(theirs, index);
+    size_t at = theirs->type == FSDP_NODE_PER_RANK ? m->rank : index;
+    fsdp_node *child = NULL;
+    fsdp_status st;
+
+    if (key ? fsdp_dict_position(&at, ours, key) : at < ours->items.count)
+        return merge(&ours->items.values[at], m, theirs->items.values[index], err);
+    st = merge(&child, m, theirs->items.values[index], err);
+    if (st == FSDP_OK &&
+        !fsdp_node_add(m->arena, ours, key ? fsdp_node_copy(m->arena, key) : NULL, child))
+        st = fsdp_fail_memory(err);
+    return st;
+}
+
+static fsdp_status lacks_entry(size_t rank, const char *name, fsdp_error *err)
+{
+    return fsdp_fail(err, FSDP_ERR_MISMATCH,
+                     "rank %zu lacks the per-rank entry '%s', which every rank must have", rank,
+                     name);
+}
+
+static fsdp_status merge_container(fsdp_node **ours, merger *m, const fsdp_node *theirs,
+                                   fsdp_error *err)
+{
+    bool is_root = ours == &m->all->catalog.root;
+    fsdp_status st = FSDP_OK;
+
+    if (!*ours)
+        st = fsdp_node_made(ours, fsdp_node_new(m->arena, theirs->type), err);
+    else if (fsdp_node_is_sequence(theirs) && (*ours)->items.count != theirs->items.count)
+        st = differs_in(m, "length", err);
+    if (st == FSDP_OK && theirs->type == FSDP_NODE_PER_RANK && (*ours)->items.count != m->rank)
+        st = lacks_entry((*ours)->items.count, fsdp_buf_string(&m->name), err);
+    for (size_t i = 0; st == FSDP_OK && i < theirs->items.count; i++) {
+        size_t before = fsdp_name_enter(&m->name, theirs, i, is_root);
+
+        st = merge_child(*ours, m, theirs, i, err);
+        m->name.size = before;
+    }
+    return st;
+}
+
+static bool is_value(const fsdp_node *node)
+{
+    return node->type != FSDP_NODE_TENSOR && fsdp_node_is_leaf(node);
+}
+
+/* *ours is NULL where no rank so far has had anything. */
+static fsdp_status merge(fsdp_node **ours, merger *m, const fsdp_node *theirs, fsdp_error *err)
+{
+    if (*ours && (is_value(*ours) != is_value(theirs) ||
+                  (!is_value(theirs) && (*ours)->type != theirs->type)))
+        return clash(m, *ours, theirs, err);
+    if (is_value(theirs))
+        return merge_value(ours, m, theirs, err);
+    return theirs->type == FSDP_NODE_TENSOR ? merge_tensor(ours, m, theirs, err)
+                                            : merge_container(ours, m, theirs, err);
+}
+
+fsdp_status fsdp_union_add(fsdp_union *all, const fsdp_catalog *theirs, fsdp_error *err)
+{
+    merger m = {.all = all,
+                .arena = &all->catalog.arena,
+                .rank = all->rank_count++,
+                .counterparts = calloc(theirs->tensor_count + 1, sizeof(fsdp_tensor *))};
+    fsdp_status st =
+        m.counterparts ? merge(&all->catalog.root, &m, theirs->root, err) : fsdp_fail_memory(err);
+
+    free(m.counterparts);
+    fsdp_buf_free(&m.name);
+    return st;
+}
+
+fsdp_status fsdp_union_close(fsdp_union *all, fsdp_error *err)
+{
+    fsdp_status st = fsdp_catalog_index(&all->catalog, err);
+
+    for (size_t i = 0; st == FSDP_OK && i < all->catalog.entry_count; i++) {
+        const fsdp_leaf *leaf = &all->catalog.entries[i].leaf;
+
+        if (leaf->ranks > 0 && leaf->ranks < all->rank_count)
+            st = lacks_entry(leaf->ranks, leaf->name, err);
+    }
+    return st;
+}
+
+void fsdp_union_free(fsdp_union *all)
+{
+    for (fsdp_claims *claims = all->claims; claims; claims = claims->next)
+        fsdp_buf_free(&claims->records);
+    fsdp_interner_free(&all->conflicts);
+    fsdp_catalog_free(&all->catalog);
+}

@@ -1,0 +1,32 @@
+/* On rank 0: putting the ranks' trees together into the checkpoint's. */
+#ifndef FSDP_STATE_UNION_H
+#define FSDP_STATE_UNION_H
+
+#include "core/intern.h"
+#include "core/report.h"
+
+/* The `stored` of a tensor in the union, which has no layout yet. */
+typedef struct fsdp_claims {
+    fsdp_buf records; /* as a layout's: the boxes that ranks hold, with the rank for the file */
+    size_t last_rank; /* the last one to have it, plus 1 */
+    struct fsdp_claims *next;
+} fsdp_claims;
+
+/* Start from {0} and a report, which hears of values that differ between ranks. */
+typedef struct fsdp_union {
+    fsdp_report *report;
+    fsdp_catalog catalog;
+    size_t rank_count;
+    fsdp_claims *claims;
+    fsdp_interner conflicts;
+} fsdp_union;
+
+/* Adds the next rank's tree. What cannot go together is FSDP_ERR_MISMATCH. */
+fsdp_status fsdp_union_add(fsdp_union *all, const fsdp_catalog *theirs, fsdp_error *err);
+
+/* After the last rank: checks the per-rank entries, and indexes the catalog. */
+fsdp_status fsdp_union_close(fsdp_union *all, fsdp_error *err);
+
+void fsdp_union_free(fsdp_union *all);
+
+#endif

@@ -1,0 +1,190 @@
+#include "state/wire.h"
+
+#include "core/intern.h"
+
+#include <string.h>
+
+/* Strings go with their NUL, and NULL goes as nothing. */
+static void write_string(fsdp_buf *out, const char *text)
+{
+    fsdp_buf_sized(out, text, text ? strlen(text) + 1 : 0);
+}
+
+static void write_tensor(fsdp_buf *out, const fsdp_tensor *tensor, fsdp_interner *layouts)
+{
+    const fsdp_tensor_info *info = &tensor->info;
+    const fsdp_layout *layout = tensor->layout;
+    size_t known = layouts->count, number = 0;
+
+    fsdp_buf_uint(out, info->dtype, 1);
+    fsdp_buf_uint(out, info->placement, 1);
+    fsdp_buf_sized(out, info->shape, info->ndim * sizeof(uint64_t));
+    write_string(out, info->unit);
+    fsdp_buf_u64(out, info->unit_size);
+    fsdp_buf_u64(out, info->unit_offset);
+    out->failed |= fsdp_intern(&number, layouts, &layout, sizeof(fsdp_layout *), NULL) != FSDP_OK;
+    fsdp_buf_u64(out, number);
+    if (number == known)
+        fsdp_buf_sized(out, layout->records, layout->count * fsdp_layout_record_size(layout->ndim));
+}
+
+static void write_node(fsdp_buf *out, const fsdp_node *node)
+{
+    fsdp_buf_uint(out, node->type, 1);
+    fsdp_buf_uint(out, fsdp_node_has_text(node), 1);
+    if (fsdp_node_has_text(node)) {
+        fsdp_buf_sized(out, node->text.data, node->text.size);
+        write_string(out, fsdp_node_class(node));
+    } else if (fsdp_node_is_container(node)) {
+        fsdp_buf_u64(out, node->items.count);
+        for (size_t i = 0; i < node->items.count; i++) {
+            if (node->items.keys)
+                write_node(out, node->items.keys[i]);
+            write_node(out, node->items.values[i]);
+        }
+    } else {
+        fsdp_buf_u64(out,
+                     node->type == FSDP_NODE_TENSOR ? node->tensor->id : (uint64_t)node->integer);
+    }
+}
+
+void fsdp_wire_write(fsdp_buf *out, const fsdp_catalog *catalog)
+{
+    fsdp_interner layouts = {0};
+
+    fsdp_buf_u64(out, catalog->tensor_count);
+    for (size_t i = 0; i < catalog->tensor_count; i++)
+        write_tensor(out, catalog->tensors[i], &layouts);
+    write_node(out, catalog->root);
+    fsdp_interner_free(&layouts);
+}
+
+typedef struct {
+    fsdp_catalog *catalog;
+    fsdp_cursor *in;
+    const fsdp_layout **layouts;
+    size_t layout_count;
+} reader;
+
+static fsdp_status garbled(fsdp_error *err)
+{
+    return fsdp_fail(err, FSDP_ERR_COMM, "a message between ranks is garbled");
+}
+
+static const char *read_string(reader *r)
+{
+    size_t size;
+    const char *text = fsdp_take_sized(&size, r->in);
+
+    return size > 0 && text[size - 1] == '\0' ? text : NULL;
+}
+
+static fsdp_status read_layout(fsdp_tensor *tensor, reader *r, fsdp_error *err)
+{
+    uint64_t number = fsdp_take_u64(r->in);
+    fsdp_status st = FSDP_OK;
+
+    if (number > r->layout_count)
+        return garbled(err);
+    if (number == r->layout_count) {
+        fsdp_buf records = {0};
+        size_t size;
+        const char *bytes = fsdp_take_sized(&size, r->in);
+
+        fsdp_buf_add(&records, bytes, size);
+        st = fsdp_layout_new(&r->layouts[r->layout_count++], &r->catalog->arena, tensor->info.ndim,
+                             tensor->info.shape, &records, err);
+        fsdp_buf_free(&records);
+    }
+    tensor->layout = r->layouts[number];
+    return st;
+}
+
+static fsdp_status read_tensor(fsdp_tensor **out, reader *r, fsdp_error *err)
+{
+    fsdp_dtype dtype = (fsdp_dtype)fsdp_take_uint(r->in, 1);
+    fsdp_placement placement = (fsdp_placement)fsdp_take_uint(r->in, 1);
+    uint64_t shape[FSDP_MAX_DIMS];
+    size_t size;
+    const char *dims = fsdp_take_sized(&size, r->in), *unit = read_string(r);
+    fsdp_tensor_info *info;
+    fsdp_status st;
+
+    if (!dims || size > sizeof shape || placement > FSDP_PER_RANK)
+        return garbled(err);
+    memcpy(shape, dims, size);
+    st = fsdp_tensor_new(out, &r->catalog->arena, dtype, size / sizeof *shape, shape, err);
+    if (st != FSDP_OK)
+        return st;
+    info = &(*out)->info;
+    info->placement = placement;
+    info->unit = unit ? fsdp_arena_string(&r->catalog->arena, unit) : NULL;
+    info->unit_size = fsdp_take_u64(r->in);
+    info->unit_offset = fsdp_take_u64(r->in);
+    return unit && !info->unit ? fsdp_fail_memory(err) : read_layout(*out, r, err);
+}
+
+static fsdp_status read_text(fsdp_node **out, reader *r, fsdp_node_type type, fsdp_error *err)
+{
+    fsdp_arena *arena = &r->catalog->arena;
+    size_t size;
+    const char *data = fsdp_take_sized(&size, r->in), *class_name = read_string(r);
+
+    return fsdp_node_made(out,
+                          class_name ? fsdp_node_new_object(arena, class_name, data, size)
+                                     : fsdp_node_new_text(arena, type, data, size),
+                          err);
+}
+
+static fsdp_status read_node(fsdp_node **out, reader *r, int depth, fsdp_error *err)
+{
+    fsdp_node_type type = (fsdp_node_type)fsdp_take_uint(r->in, 1);
+    fsdp_arena *arena = &r->catalog->arena;
+    uint64_t number;
+    fsdp_status st;
+
+    if (fsdp_take_uint(r->in, 1))
+        return read_text(out, r, type, err);
+    number = fsdp_take_u64(r->in);
+    if (r->in->failed || depth > FSDP_MAX_DEPTH ||
+        (type == FSDP_NODE_TENSOR && number >= r->catalog->tensor_count))
+        return garbled(err);
+    if (type == FSDP_NODE_TENSOR)
+        return fsdp_node_made(out, fsdp_node_new_tensor(arena, r->catalog->tensors[number]), err);
+    if (!fsdp_node_is_container(&(fsdp_node){.type = type}))
+        return fsdp_node_made(out, fsdp_node_new_int(arena, type, (int64_t)number), err);
+    st = fsdp_node_made(out, fsdp_node_new(arena, type), err);
+    for (uint64_t i = 0; st == FSDP_OK && i < number; i++) {
+        fsdp_node *key = NULL, *value = NULL;
+
+        if (type == FSDP_NODE_DICT)
+            st = read_node(&key, r, depth + 1, err);
+        if (st == FSDP_OK)
+            st = read_node(&value, r, depth + 1, err);
+        if (st == FSDP_OK && !fsdp_node_add(arena, *out, key, value))
+            st = fsdp_fail_memory(err);
+    }
+    return st;
+}
+
+fsdp_status fsdp_wire_read(fsdp_catalog *out, fsdp_cursor *in, fsdp_error *err)
+{
+    uint64_t count = fsdp_take_u64(in);
+    reader r = {.catalog = out, .in = in};
+    fsdp_status st = FSDP_OK;
+
+    if (count > in->left)
+        return garbled(err);
+    out->tensors = fsdp_arena_alloc(&out->arena, count, sizeof(fsdp_tensor *));
+    r.layouts = fsdp_arena_alloc(&out->arena, count, sizeof(fsdp_layout *));
+    if (!out->tensors || !r.layouts)
+        return fsdp_fail_memory(err);
+    for (size_t i = 0; st == FSDP_OK && i < count; i++) {
+        st = read_tensor(&out->tensors[i], &r, err);
+        if (st == FSDP_OK)
+            out->tensors[i]->id = out->tensor_count++;
+    }
+    if (st == FSDP_OK)
+        st = read_node(&out->root, &r, 0, err);
+    return st == FSDP_OK && in->failed ? garbled(err) : st;
+}
