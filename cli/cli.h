@@ -1,0 +1,58 @@
+/* What the commands share: their table entry, their parsed arguments, and exit statuses. */
+#ifndef CLI_CLI_H
+#define CLI_CLI_H
+
+#include <fsdp/fsdp.h>
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define PRINTF_LIKE(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
+
+enum {
+    EXIT_FINE = 0,  /* done, sound or equal */
+    EXIT_FOUND = 1, /* verify found damage, or diff a difference */
+    EXIT_TROUBLE = 2
+};
+
+/* NULL-terminated, or NULL. */
+typedef const char **string_list;
+
+typedef struct {
+    bool given;
+    double value;
+} optional_number;
+
+typedef struct {
+    const char *operands[2];
+    const char *select, *select_a, *select_b;
+    string_list include, exclude;
+    uint64_t memory, threads, world_size;
+    const char *format, *compress, *expect;
+    optional_number rtol, atol;
+    bool json, quiet, force, quick, finite;
+    bool checksums, stats, shards, all;
+} arguments;
+
+/* Sets of commands. */
+enum {
+    FOR_INSPECT = 1,
+    FOR_VERIFY = 2,
+    FOR_DIFF = 4,
+    FOR_MERGE = 8,
+    FOR_RESHARD = 16,
+    FOR_ALL = 31
+};
+
+typedef struct {
+    const char *name;
+    unsigned bit;
+    const char *operands[2];
+    const char *summary, *details, *examples;
+    int (*run)(const arguments *args);
+} command;
+
+extern const command inspect_command, verify_command, diff_command, merge_command, reshard_command;
+
+#endif

@@ -1,0 +1,96 @@
+#include "job.h"
+
+#include "text.h"
+
+#include <stdarg.h>
+
+fsdp_status open_input(fsdp_checkpoint **out, const arguments *args, size_t index, uint64_t flags,
+                       fsdp_error *err)
+{
+    const char *own = index == 0 ? args->select_a : args->select_b;
+    fsdp_open_options options = {.size = sizeof options,
+                                 .flags = flags,
+                                 .select = own ? own : args->select,
+                                 .include = args->include,
+                                 .exclude = args->exclude};
+
+    return fsdp_open(out, args->operands[index], &options, err);
+}
+
+int trouble(const arguments *args, const char *format, ...)
+{
+    char message[2 * sizeof(fsdp_error)];
+    emitter json = {0};
+    va_list values;
+
+    va_start(values, format);
+    vsnprintf(message, sizeof message, format, values);
+    va_end(values);
+    complain("%s", message);
+    if (args->json) {
+        emit_open(&json, NULL, '{', JSON_INLINE);
+        emit_string(&json, "error", message);
+        emit_close(&json, '}');
+    }
+    return EXIT_TROUBLE;
+}
+
+void emit_finding(emitter *json, const fsdp_finding *finding)
+{
+    emit_open(json, NULL, '{', JSON_INLINE);
+    emit_string(json, "type", fsdp_finding_type_name(finding->type));
+    emit_string(json, "name", finding->name);
+    emit_string(json, "file", finding->file);
+    if (finding->count > 0) {
+        emit_uint(json, "count", finding->count);
+        emit_dims(json, "first_index", finding->ndim, finding->first_index);
+    }
+    if (finding->count > 0 && finding->type == FSDP_FOUND_DATA) {
+        emit_double(json, "max_abs_error", finding->max_abs_error);
+        emit_double(json, "max_rel_error", finding->max_rel_error);
+    }
+    emit_string(json, "message", finding->message);
+    emit_close(json, '}');
+}
+
+static void emit_findings(emitter *json, const char *key, const fsdp_report *report, bool problems)
+{
+    const fsdp_finding *finding;
+
+    emit_open(json, key, '[', JSON_LINES);
+    for (size_t i = 0; report && (finding = fsdp_report_finding(report, i)); i++)
+        if (finding->is_problem == problems)
+            emit_finding(json, finding);
+    emit_close(json, ']');
+}
+
+void emit_report(emitter *json, const fsdp_report *report, const char *problems_key)
+{
+    fsdp_summary summary = report ? *fsdp_report_summary(report) : (fsdp_summary){0};
+
+    emit_uint(json, "tensors", summary.tensors);
+    emit_uint(json, "values", summary.values);
+    emit_uint(json, "bytes", summary.bytes);
+    emit_uint(json, "unchecked_bytes", summary.unchecked_bytes);
+    if (problems_key)
+        emit_findings(json, problems_key, report, true);
+    emit_findings(json, "notes", report, false);
+}
+
+void say_findings(const fsdp_report *report, bool problems, const char *prefix)
+{
+    const fsdp_finding *finding;
+
+    for (size_t i = 0; (finding = fsdp_report_finding(report, i)); i++)
+        if (finding->is_problem == problems)
+            say("%s%s", prefix, finding->message);
+}
+
+char *describe_counts(const fsdp_summary *summary)
+{
+    char *text = formatted("%s", show_some(summary->tensors, "tensor").text);
+
+    if (summary->values > 0)
+        extend(&text, " and %s", show_some(summary->values, "value").text);
+    return text;
+}

@@ -1,0 +1,27 @@
+/* The beginning and end that commands have in common. */
+#ifndef CLI_JOB_H
+#define CLI_JOB_H
+
+#include "emit.h"
+
+/* Opens operand `index` with the selection options. */
+fsdp_status open_input(fsdp_checkpoint **out, const arguments *args, size_t index, uint64_t flags,
+                       fsdp_error *err);
+
+/* Says what went wrong, on stderr and with --json on stdout too. Returns EXIT_TROUBLE. */
+PRINTF_LIKE(2, 3) int trouble(const arguments *args, const char *format, ...);
+
+/* Prints a finding as an item of an array. */
+void emit_finding(emitter *json, const fsdp_finding *finding);
+
+/* Prints the members that all reports have, with the problems under `problems_key` unless that is
+ * NULL. A NULL report is one of nothing. */
+void emit_report(emitter *json, const fsdp_report *report, const char *problems_key);
+
+/* Prints the messages of the problems, or of the other findings. */
+void say_findings(const fsdp_report *report, bool problems, const char *prefix);
+
+/* "28 tensors and 36 values". Free it. */
+char *describe_counts(const fsdp_summary *summary);
+
+#endif

@@ -1,0 +1,72 @@
+#include "options.h"
+#include "progress.h"
+#include "text.h"
+
+#include <string.h>
+
+static const command *const commands[] = {&inspect_command, &verify_command, &diff_command,
+                                          &merge_command, &reshard_command};
+
+static void print_overview(FILE *out)
+{
+    fputs("fsdp-ckpt: look into, check and convert the checkpoints of sharded training\n\n"
+          "Usage: fsdp-ckpt COMMAND [ARGUMENTS]\n\nCommands:\n",
+          out);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        fprintf(out, "  %-9s%s\n", commands[i]->name, commands[i]->summary);
+    fputs("\nAn input is a directory of HDF5 shards or a single HDF5 file that fsdp-ckpt wrote,\n"
+          "a PyTorch distributed checkpoint (DCP) directory, or a safetensors file.\n\n"
+          "Examples:\n"
+          "  fsdp-ckpt inspect step-1000\n"
+          "  fsdp-ckpt reshard step-1000 step-1000-w8 --world-size 8\n"
+          "  fsdp-ckpt merge step-1000 model.safetensors --select model\n\n"
+          "Exit status: 0 done, sound or equal; 1 damage or a difference found; 2 anything else.\n"
+          "See 'fsdp-ckpt COMMAND --help' for a command's options, and 'fsdp-ckpt --version'.\n",
+          out);
+}
+
+static int run_command(const char *name, char **words)
+{
+    for (size_t i = 0; i < COUNT_OF(commands); i++) {
+        arguments args = {0};
+        int status;
+
+        if (strcmp(commands[i]->name, name) != 0)
+            continue;
+        if (parse_arguments(&args, &status, commands[i], words))
+            status = commands[i]->run(&args);
+        free_arguments(&args);
+        return status;
+    }
+    complain("there is no command '%s'; see 'fsdp-ckpt --help'", name);
+    return EXIT_TROUBLE;
+}
+
+static int dispatch(char **words)
+{
+    bool asks_help = words[0] && (is_help(words[0]) || strcmp(words[0], "help") == 0);
+
+    if (asks_help && words[1])
+        return run_command(words[1], (char *[]){(char[]){"--help"}, NULL});
+    if (asks_help || !words[0]) {
+        print_overview(asks_help ? stdout : stderr);
+        return asks_help ? EXIT_FINE : EXIT_TROUBLE;
+    }
+    if (strcmp(words[0], "--version") == 0) {
+        printf("fsdp-ckpt %s\n", fsdp_version());
+        return EXIT_FINE;
+    }
+    return run_command(words[0], words + 1);
+}
+
+int main(int argc, char **argv)
+{
+    int status = dispatch(argv + (argc > 0));
+
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        complain("cannot write to standard output");
+        status = EXIT_TROUBLE;
+    }
+    die_if_interrupted();
+    return status;
+}

@@ -1,0 +1,229 @@
+#include "options.h"
+
+#include "text.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+/* Returns NULL, or what it wanted instead. */
+typedef const char *(*parser)(void *field, const char *text);
+
+static const char *parse_text(void *field, const char *text)
+{
+    *(const char **)field = text;
+    return *text ? NULL : "a value that is not empty";
+}
+
+static const char *parse_list(void *field, const char *text)
+{
+    string_list *list = field;
+    size_t count = 0;
+
+    while (*list && (*list)[count])
+        count++;
+    *list = must(realloc(*list, (count + 2) * sizeof **list));
+    (*list)[count + 1] = NULL;
+    return parse_text(&(*list)[count], text);
+}
+
+static const char *parse_count(void *field, const char *text)
+{
+    uint64_t *count = field;
+    char *end;
+
+    errno = 0;
+    *count = strtoull(text, &end, 10);
+    return isdigit((unsigned char)*text) && !*end && errno == 0 && *count > 0
+               ? NULL
+               : "a whole number from 1 up";
+}
+
+/* K, M, G and T count in 1024s, with or without "iB". With "B" they count in 1000s. */
+static const char *parse_size(void *field, const char *text)
+{
+    static const char prefixes[] = "KMGT", wanted[] = "a size such as 512M or 1G";
+    char *unit;
+    double size = strtod(text, &unit);
+    const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
+
+    unit += prefix != NULL;
+    if (prefix)
+        size *= pow(strcasecmp(unit, "B") == 0 ? 1000 : 1024, (double)(prefix - prefixes + 1));
+    if (*unit && strcasecmp(unit, "B") != 0 && !(prefix && strcasecmp(unit, "iB") == 0))
+        return wanted;
+    if (!isdigit((unsigned char)*text) || size < 1 || size > 0x1p62)
+        return wanted;
+    *(uint64_t *)field = (uint64_t)size;
+    return NULL;
+}
+
+static const char *parse_tolerance(void *field, const char *text)
+{
+    optional_number *number = field;
+    char *end;
+
+    *number = (optional_number){.given = true, .value = strtod(text, &end)};
+    return *text && !*end && isfinite(number->value) && number->value >= 0
+               ? NULL
+               : "a number from 0 up, such as 1e-5";
+}
+
+typedef struct {
+    unsigned commands;
+    const char *name;
+    const char *value; /* NULL for a flag */
+    parser parse;
+    size_t field;
+    const char *help;
+} option;
+
+#define FIELD(name) offsetof(arguments, name)
+#define FOR_WRITERS (FOR_MERGE | FOR_RESHARD)
+
+/* clang-format off */
+static const option options[] = {
+    {FOR_INSPECT, "--checksums", NULL, NULL, FIELD(checksums),
+     "show each tensor's fingerprint, reading the data if need be"},
+    {FOR_INSPECT, "--stats", NULL, NULL, FIELD(stats),
+     "read the data for min, max, mean, L2 norm, NaN and inf counts"},
+    {FOR_INSPECT, "--shards", NULL, NULL, FIELD(shards),
+     "show the files, and which holds which piece"},
+    {FOR_INSPECT, "--all", NULL, NULL, FIELD(all),
+     "a row for every name: do not fold repeated layers"},
+    {FOR_VERIFY, "--finite", NULL, NULL, FIELD(finite),
+     "fail on NaN or inf in a tensor, too"},
+    {FOR_VERIFY, "--expect", "FINGERPRINT", parse_text, FIELD(expect),
+     "fail unless the checkpoint has this fingerprint"},
+    {FOR_DIFF, "--rtol", "R", parse_tolerance, FIELD(rtol),
+     "let |a - b| <= atol + rtol * |b| decide, and float dtypes differ"},
+    {FOR_DIFF, "--atol", "A", parse_tolerance, FIELD(atol),
+     "the same; of the two, one that is not given is 0"},
+    {FOR_DIFF, "--quick", NULL, NULL, FIELD(quick),
+     "trust stored fingerprints where both sides have them"},
+    {FOR_MERGE, "--format", "FORMAT", parse_text, FIELD(format),
+     "hdf5 or safetensors; by default DST's ending says"},
+    {FOR_RESHARD, "--world-size", "N", parse_count, FIELD(world_size),
+     "how many shards to write (required)"},
+    {FOR_RESHARD, "--format", "FORMAT", parse_text, FIELD(format),
+     "hdf5, the default"},
+    {FOR_WRITERS, "--compress", "none|zstd", parse_text, FIELD(compress),
+     "for HDF5 output; the default is none"},
+    {FOR_WRITERS, "--force", NULL, NULL, FIELD(force),
+     "replace a checkpoint at DST, atomically"},
+    {FOR_ALL, "--select", "NAME", parse_text, FIELD(select),
+     "make this subtree, or prefix of dotted names, the root"},
+    {FOR_DIFF, "--select-a", "NAME", parse_text, FIELD(select_a),
+     "the same, for A alone"},
+    {FOR_DIFF, "--select-b", "NAME", parse_text, FIELD(select_b),
+     "the same, for B alone"},
+    {FOR_ALL, "--include", "GLOB", parse_list, FIELD(include),
+     "keep only names that match; repeatable; * matches dots too"},
+    {FOR_ALL, "--exclude", "GLOB", parse_list, FIELD(exclude),
+     "drop names that match; repeatable"},
+    {FOR_ALL, "--memory", "SIZE", parse_size, FIELD(memory),
+     "budget for data buffers, such as 1G; the default is 64M"},
+    {FOR_ALL, "--threads", "N", parse_count, FIELD(threads),
+     "workers; the default is the CPUs we may use, one per 8M at most"},
+    {FOR_ALL, "--json", NULL, NULL, FIELD(json),
+     "print one JSON document"},
+    {FOR_ALL, "--quiet", NULL, NULL, FIELD(quiet),
+     "show no progress"},
+};
+/* clang-format on */
+
+static void print_help(const command *cmd)
+{
+    printf("Usage: fsdp-ckpt %s %s%s%s [OPTIONS]\n\n%s\n\nOptions:\n", cmd->name, cmd->operands[0],
+           cmd->operands[1] ? " " : "", cmd->operands[1] ? cmd->operands[1] : "", cmd->details);
+    for (const option *o = options; o < options + COUNT_OF(options); o++)
+        if (o->commands & cmd->bit)
+            printf("  %s %-*s %s\n", o->name, 20 - (int)strlen(o->name), o->value ? o->value : "",
+                   o->help);
+    printf("\nExamples:\n%s\n", cmd->examples);
+}
+
+bool is_help(const char *word)
+{
+    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+}
+
+/* Takes "--name", "--name value" or "--name=value". Returns how many words that was, or 0. */
+static size_t parse_option(arguments *args, const command *cmd, char **words)
+{
+    size_t size = strcspn(words[0], "=");
+    const char *attached = words[0][size] ? words[0] + size + 1 : NULL;
+    const char *value = attached ? attached : words[1], *wanted;
+    const option *o = options;
+
+    while (!(o->commands & cmd->bit) || strncmp(o->name, words[0], size) != 0 || o->name[size]) {
+        if (++o == options + COUNT_OF(options)) {
+            complain("%s has no option %.*s", cmd->name, (int)size, words[0]);
+            return 0;
+        }
+    }
+    if (o->value ? !value : attached != NULL) {
+        complain("%s %s", o->name, o->value ? "needs a value" : "takes no value");
+        return 0;
+    }
+    if (!o->value) {
+        *(bool *)((char *)args + o->field) = true;
+        return 1;
+    }
+    wanted = o->parse((char *)args + o->field, value);
+    if (wanted) {
+        complain("%s needs %s, not '%s'", o->name, wanted, value);
+        return 0;
+    }
+    return attached ? 1 : 2;
+}
+
+static bool parse_words(arguments *args, const command *cmd, char **words)
+{
+    size_t operands = 0, wanted = cmd->operands[1] ? 2 : 1;
+    bool options_ended = false;
+
+    for (size_t used; *words; words += used) {
+        used = 1;
+        if (!options_ended && strcmp(*words, "--") == 0) {
+            options_ended = true;
+        } else if (!options_ended && (*words)[0] == '-' && (*words)[1]) {
+            used = parse_option(args, cmd, words);
+        } else if (operands < wanted) {
+            args->operands[operands++] = *words;
+        } else {
+            complain("'%s' is one argument too many; put a pattern in quotes", *words);
+            used = 0;
+        }
+        if (used == 0)
+            return false;
+    }
+    if (operands < wanted)
+        complain("%s needs %s", cmd->name, cmd->operands[operands]);
+    return operands == wanted;
+}
+
+bool parse_arguments(arguments *args, int *status, const command *cmd, char **words)
+{
+    for (char **word = words; *word && strcmp(*word, "--") != 0; word++) {
+        if (is_help(*word)) {
+            print_help(cmd);
+            *status = EXIT_FINE;
+            return false;
+        }
+    }
+    if (parse_words(args, cmd, words))
+        return true;
+    fprintf(stderr, "See 'fsdp-ckpt %s --help'.\n", cmd->name);
+    *status = EXIT_TROUBLE;
+    return false;
+}
+
+void free_arguments(arguments *args)
+{
+    free(args->include);
+    free(args->exclude);
+}

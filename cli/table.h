@@ -1,0 +1,34 @@
+/* Text in aligned columns, with rows that differ only in their numbers folded into one. */
+#ifndef CLI_TABLE_H
+#define CLI_TABLE_H
+
+#include "cli.h"
+
+#define MAX_COLUMNS 12
+
+typedef struct {
+    char *cells[MAX_COLUMNS]; /* the first is the name */
+    size_t count;             /* of cells */
+    bool is_loose; /* its last cell need not agree with those of the rows that it folds with */
+} row;
+
+/* Start from {0} and the headings. One that starts with '>' is for a column aligned right. */
+typedef struct {
+    const char *headings[MAX_COLUMNS];
+    row *rows;
+    size_t row_count, capacity;
+} table;
+
+void add_heading(table *t, const char *heading);
+void add_row(table *t);
+
+/* Adds to the last row, taking over the text, which must be safe for a terminal. */
+void add_cell(table *t, char *text);
+
+/* layers.0.w, layers.1.w and layers.2.w become layers.{0..2}.w, if their other cells agree. */
+void fold_table(table *t);
+
+/* Prints a blank line and the table, unless it has no rows, and frees it. */
+void print_table(table *t);
+
+#endif

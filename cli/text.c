@@ -1,0 +1,162 @@
+#include "text.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+void *must(void *allocated)
+{
+    if (!allocated) {
+        fputs("fsdp-ckpt: out of memory\n", stderr);
+        exit(EXIT_TROUBLE);
+    }
+    return allocated;
+}
+
+PRINTF_LIKE(1, 0) static char *formatted_from(const char *format, va_list args)
+{
+    char *text = NULL;
+
+    return must(vasprintf(&text, format, args) < 0 ? NULL : text);
+}
+
+char *formatted(const char *format, ...)
+{
+    va_list args;
+    char *text;
+
+    va_start(args, format);
+    text = formatted_from(format, args);
+    va_end(args);
+    return text;
+}
+
+void extend(char **text, const char *format, ...)
+{
+    size_t used = *text ? strlen(*text) : 0;
+    va_list args;
+    char *more;
+
+    va_start(args, format);
+    more = formatted_from(format, args);
+    va_end(args);
+    *text = must(realloc(*text, used + strlen(more) + 1));
+    memcpy(*text + used, more, strlen(more) + 1);
+    free(more);
+}
+
+size_t decode_utf8(uint32_t *code, const char *text, size_t size)
+{
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    const unsigned char *bytes = (const unsigned char *)text;
+    size_t length = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
+
+    *code = bytes[0];
+    if (bytes[0] < 0x80)
+        return 1;
+    if (bytes[0] < 0xc0 || bytes[0] > 0xf4 || length > size)
+        return 0;
+    *code &= 0x7fU >> length;
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xc0) != 0x80)
+            return 0;
+        *code = *code << 6 | (bytes[i] & 0x3fU);
+    }
+    return *code >= least[length] && *code <= 0x10ffff ? length : 0;
+}
+
+char *escaped(const char *text, size_t size)
+{
+    char *out = must(malloc(4 * size + 1)), *at = out;
+
+    for (size_t i = 0, length; i < size; i += length) {
+        uint32_t code;
+
+        length = decode_utf8(&code, text + i, size - i);
+        if (length == 0 || code < ' ' || (code >= 0x7f && code < 0xa0) ||
+            (code >= 0xd800 && code < 0xe000)) {
+            at += sprintf(at, "\\x%02x", (unsigned char)text[i]);
+            length = 1;
+        } else {
+            at = mempcpy(at, text + i, length);
+        }
+    }
+    *at = '\0';
+    return out;
+}
+
+PRINTF_LIKE(3, 0)
+static void print_line(FILE *out, const char *prefix, const char *format, va_list args)
+{
+    char *raw = formatted_from(format, args), *safe = escaped(raw, strlen(raw));
+
+    fprintf(out, "%s%s\n", prefix, safe);
+    free(safe);
+    free(raw);
+}
+
+void say(const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    print_line(stdout, "", format, args);
+    va_end(args);
+}
+
+void complain(const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    print_line(stderr, "fsdp-ckpt: ", format, args);
+    va_end(args);
+}
+
+/* Three significant digits, in the largest of the units that leaves at least 1. */
+static phrase scaled(uint64_t amount, double step, const char *const *units)
+{
+    double value = (double)amount / step;
+    phrase out;
+
+    for (; value >= step - 0.5 && units[1]; units++)
+        value /= step;
+    snprintf(out.text, sizeof out.text, "%.*f %s",
+             value < 9.995   ? 2
+             : value < 99.95 ? 1
+                             : 0,
+             value, *units);
+    return out;
+}
+
+phrase show_bytes(uint64_t bytes)
+{
+    phrase out;
+
+    if (bytes >= 1024)
+        return scaled(bytes, 1024, (const char *[]){"KiB", "MiB", "GiB", "TiB", "PiB", NULL});
+    snprintf(out.text, sizeof out.text, "%" PRIu64 " B", bytes);
+    return out;
+}
+
+phrase show_count(uint64_t count)
+{
+    phrase out;
+
+    if (count >= 1000000)
+        return scaled(count, 1000, (const char *[]){"K", "M", "B", "T", NULL});
+    if (count >= 1000)
+        snprintf(out.text, sizeof out.text, "%" PRIu64 ",%03" PRIu64, count / 1000, count % 1000);
+    else
+        snprintf(out.text, sizeof out.text, "%" PRIu64, count);
+    return out;
+}
+
+phrase show_some(uint64_t count, const char *noun)
+{
+    phrase out;
+
+    snprintf(out.text, sizeof out.text, "%.24s %s%s", show_count(count).text, noun,
+             count == 1 ? "" : "s");
+    return out;
+}

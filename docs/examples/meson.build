@@ -1,0 +1,3 @@
+if mpi.found()
+  trainer = executable('trainer', 'trainer.c', 'network.c', dependencies: [fsdp_mpi_dep, m])
+endif

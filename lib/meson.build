@@ -1,0 +1,110 @@
+library_sources = files(
+  'comm/comm.c',
+  'comm/rounds.c',
+  'core/abi.c',
+  'core/access.c',
+  'core/arena.c',
+  'core/box.c',
+  'core/bytes.c',
+  'core/catalog.c',
+  'core/crc.c',
+  'core/dtype.c',
+  'core/error.c',
+  'core/files.c',
+  'core/gather.c',
+  'core/intern.c',
+  'core/json.c',
+  'core/layout.c',
+  'core/node.c',
+  'core/os.c',
+  'core/report.c',
+  'core/repr.c',
+  'core/tensor.c',
+  'core/workspace.c',
+  'engine/budget.c',
+  'engine/checkpoint.c',
+  'engine/commit.c',
+  'engine/compare.c',
+  'engine/convert.c',
+  'engine/diff.c',
+  'engine/executor.c',
+  'engine/fill.c',
+  'engine/planner.c',
+  'engine/recognise.c',
+  'engine/scan.c',
+  'engine/select.c',
+  'engine/survey.c',
+  'engine/verify.c',
+  'state/assign.c',
+  'state/hold.c',
+  'state/load.c',
+  'state/match.c',
+  'state/save.c',
+  'state/snapshot.c',
+  'state/state.c',
+  'state/union.c',
+  'state/wire.c',
+)
+
+public_includes = include_directories('include')
+private_includes = [public_includes, include_directories('.', '..')]
+private_deps = [hdf5, isal, jansson, zstd, threads, m]
+pkgconfig = import('pkgconfig')
+
+# The C tests link this, to reach what the shared library hides.
+internals = static_library(
+  'fsdp-internals',
+  library_sources + format_sources,
+  include_directories: private_includes,
+  dependencies: private_deps,
+  gnu_symbol_visibility: 'hidden',
+  pic: true,
+)
+internals_dep = declare_dependency(
+  link_with: internals,
+  include_directories: private_includes,
+  dependencies: private_deps,
+)
+
+fsdp = shared_library(
+  'fsdp-ckpt',
+  objects: internals.extract_all_objects(recursive: false),
+  dependencies: private_deps,
+  version: meson.project_version(),
+  soversion: '0',
+  install: true,
+)
+fsdp_dep = declare_dependency(link_with: fsdp, include_directories: public_includes)
+meson.override_dependency('fsdp-ckpt', fsdp_dep)
+install_subdir(
+  'include/fsdp',
+  install_dir: get_option('includedir'),
+  exclude_files: mpi.found() ? [] : ['mpi.h'],
+)
+pkgconfig.generate(
+  name: 'fsdp-ckpt',
+  description: 'Checkpoints of sharded (FSDP) training',
+  libraries: ['-L${libdir}', '-lfsdp-ckpt'],
+  install_dir: get_option('libdir') / 'pkgconfig',
+)
+
+if mpi.found()
+  fsdp_mpi = shared_library(
+    'fsdp-ckpt-mpi',
+    'comm/mpi.c',
+    dependencies: [fsdp_dep, mpi],
+    gnu_symbol_visibility: 'hidden',
+    version: meson.project_version(),
+    soversion: '0',
+    install: true,
+    install_rpath: '$ORIGIN',
+  )
+  fsdp_mpi_dep = declare_dependency(link_with: fsdp_mpi, dependencies: [fsdp_dep, mpi])
+  pkgconfig.generate(
+    name: 'fsdp-ckpt-mpi',
+    description: 'The MPI transport of fsdp-ckpt; compile with mpicc',
+    libraries: ['-L${libdir}', '-lfsdp-ckpt-mpi'],
+    requires: ['fsdp-ckpt'],
+    install_dir: get_option('libdir') / 'pkgconfig',
+  )
+endif

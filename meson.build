@@ -1,0 +1,40 @@
+project(
+  'fsdp-ckpt',
+  'c',
+  version: '0.1.0',
+  meson_version: '>= 0.61',
+  default_options: ['c_std=c11', 'warning_level=2', 'buildtype=release', 'debug=true'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DFSDP_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments(
+    '-Wconversion',
+    '-Wformat=2',
+    '-Wmissing-prototypes',
+    '-Wshadow',
+    '-Wstrict-prototypes',
+    '-Wvla',
+    # A function in a table takes every parameter of the table's, needed or not.
+    '-Wno-unused-parameter',
+    '-Wno-missing-field-initializers',
+  ),
+  language: 'c',
+)
+
+m = cc.find_library('m', required: false)
+threads = dependency('threads')
+# Debian's plain name can lead to the MPI build, which we do not need.
+hdf5 = dependency('hdf5-serial', 'hdf5', version: '>= 1.10.7', include_type: 'system')
+isal = dependency('libisal')
+jansson = dependency('jansson', version: '>= 2.13')
+zstd = dependency('libzstd', version: '>= 1.4.4')
+mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
+
+subdir('formats')
+subdir('lib')
+subdir('cli')
+subdir('docs/examples')
+subdir('tests')
