@@ -16,6 +16,20 @@ static void warn_of_missing_files(const fsdp_checkpoint *checkpoint)
             complain("warning: %s is missing; 'fsdp-ckpt verify' shows what is lost", path);
 }
 
+static size_t name_unreadable_entries(const fsdp_checkpoint *checkpoint)
+{
+    const fsdp_leaf *leaf;
+    size_t count = 0;
+
+    for (size_t i = 0; (leaf = fsdp_checkpoint_leaf(checkpoint, i)); i++) {
+        if (fsdp_node_type_of(leaf->node) != FSDP_NODE_UNREADABLE)
+            continue;
+        complain("cannot read '%s': %s", leaf->name, fsdp_node_bytes(NULL, leaf->node));
+        count++;
+    }
+    return count;
+}
+
 static int run(const arguments *args)
 {
     progress bar;
@@ -24,7 +38,8 @@ static int run(const arguments *args)
                                  .resources = &bar.resources};
     fsdp_checkpoint *checkpoint;
     fsdp_error err;
-    fsdp_status st = open_input(&checkpoint, args, 0, 0, &err);
+    fsdp_status st = open_input(&checkpoint, args, 0, FSDP_OPEN_KEEP_UNREADABLE, &err);
+    bool whole = true;
 
     start_progress(&bar, args, "reading");
     if (st == FSDP_OK && (args->checksums || args->stats))
@@ -34,9 +49,12 @@ static int run(const arguments *args)
         (args->json ? inspect_as_json : inspect_as_text)(checkpoint, args);
         fflush(stdout);
         warn_of_missing_files(checkpoint);
+        whole = name_unreadable_entries(checkpoint) == 0;
     }
     fsdp_close(checkpoint);
-    return st == FSDP_OK ? EXIT_FINE : trouble(args, "%s", err.message);
+    if (st != FSDP_OK)
+        return trouble(args, "%s", err.message);
+    return whole ? EXIT_FINE : EXIT_TROUBLE;
 }
 
 const command inspect_command = {

@@ -3,6 +3,7 @@
 #include "text.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static void print_stats(emitter *json, const fsdp_stats *stats)
 {
@@ -35,7 +36,7 @@ static void print_pieces(emitter *json, const fsdp_node *node)
 static void print_tensor(emitter *json, const char *key, const fsdp_leaf *leaf,
                          const arguments *args)
 {
-    static const char *const placements[] = {"sharded", "replicated", "per_rank"};
+    static const char *const placements[] = {"sharded", "replicated", "per_rank", NULL};
     const fsdp_tensor_info *tensor = fsdp_node_tensor(leaf->node);
 
     emit_open(json, key, '{', JSON_INLINE);
@@ -91,6 +92,23 @@ static void print_leaf(emitter *json, const char *key, const fsdp_leaf *leaf, co
     }
 }
 
+/* A JSON object cannot have one key twice, so a later leaf of the same name gets "~<its number>".
+ */
+static void print_name(emitter *json, const fsdp_checkpoint *checkpoint, size_t index)
+{
+    const fsdp_leaf *leaf = fsdp_checkpoint_leaf(checkpoint, index);
+    char *numbered;
+
+    if (strlen(leaf->name) < leaf->name_size ||
+        fsdp_checkpoint_find(checkpoint, leaf->name) == leaf) {
+        emit_key(json, leaf->name, leaf->name_size);
+        return;
+    }
+    numbered = formatted("%s~%zu", leaf->name, index);
+    emit_key(json, numbered, strlen(numbered));
+    free(numbered);
+}
+
 static void print_section(emitter *json, const char *key, section wanted,
                           const fsdp_checkpoint *checkpoint, const arguments *args)
 {
@@ -100,7 +118,7 @@ static void print_section(emitter *json, const char *key, section wanted,
     for (size_t i = 0; (leaf = fsdp_checkpoint_leaf(checkpoint, i)); i++) {
         if (leaf->ranks > 0 || section_of(leaf) != wanted)
             continue;
-        emit_key(json, leaf->name, leaf->name_size);
+        print_name(json, checkpoint, i);
         print_leaf(json, NULL, leaf, args);
     }
     emit_close(json, '}');

@@ -103,7 +103,7 @@ static char *brief(const fsdp_node *node)
     return text;
 }
 
-static void print_summary(const fsdp_checkpoint *checkpoint, const char *path)
+static void print_summary(const fsdp_checkpoint *checkpoint, const arguments *args)
 {
     const fsdp_checkpoint_info *info = fsdp_checkpoint_describe(checkpoint);
     time_t seconds = info->commit_time_ns / 1000000000;
@@ -114,7 +114,7 @@ static void print_summary(const fsdp_checkpoint *checkpoint, const char *path)
     for (size_t i = 0; i < info->file_count; i++)
         if (size_on_disk(&size, fsdp_checkpoint_file(checkpoint, i)))
             on_disk += size;
-    say("%s", path);
+    say("%s", args->operands[0]);
     if (info->world_size > 0 && info->kind != FSDP_KIND_FULL)
         say("  format       %s, %s, world size %zu", info->format, fsdp_kind_name(info->kind),
             info->world_size);
@@ -129,8 +129,8 @@ static void print_summary(const fsdp_checkpoint *checkpoint, const char *path)
         say("  saved        %s, save id %s", when, info->save_id);
     if (info->has_fingerprint)
         say("  fingerprint  %016" PRIx64, info->fingerprint);
-    else
-        say("  fingerprint  not stored; --checksums computes it");
+    else if (!args->checksums)
+        say("  fingerprint  not known; --checksums computes it");
     print_contents(checkpoint);
     if (fsdp_node_count(info->metadata) > 0) {
         char *metadata = brief(info->metadata);
@@ -179,7 +179,7 @@ static char *show_layout(const fsdp_leaf *leaf)
         free(name);
         return text;
     }
-    if (tensor->placement != FSDP_SHARDED)
+    if (tensor->placement == FSDP_REPLICATED || tensor->placement == FSDP_PER_RANK)
         return formatted("%s", tensor->placement == FSDP_REPLICATED ? "replicated" : "per rank");
     for (; fsdp_node_piece(&file, &offset, &extent, leaf->node, count); count++)
         for (size_t d = 0; d < tensor->ndim; d++)
@@ -289,7 +289,7 @@ static void print_pieces(const fsdp_checkpoint *checkpoint, const arguments *arg
 
 void inspect_as_text(const fsdp_checkpoint *checkpoint, const arguments *args)
 {
-    print_summary(checkpoint, args->operands[0]);
+    print_summary(checkpoint, args);
     print_tensors(checkpoint, args);
     print_values(checkpoint, args);
     if (args->shards) {

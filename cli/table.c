@@ -48,7 +48,7 @@ static void print_cells(const table *t, const size_t *widths, const char *const 
 {
     size_t owed = 0; /* spaces are printed only when something follows them */
 
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count && t->headings[i]; i++) {
         size_t width = width_of(cells[i]), padding = widths[i] > width ? widths[i] - width : 0;
         bool right = t->headings[i][0] == '>';
 

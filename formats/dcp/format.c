@@ -81,6 +81,11 @@ static fsdp_status add_chunk(reader *r, fsdp_tensor *tensor, const fsdp_py *name
         if (box.extent[d] == 0)
             return FSDP_OK;
     st = fsdp_dcp_storage_find(&piece.archive, &r->storage, name, &box, err);
+    if (st == FSDP_OK && !piece.archive.is_zstd &&
+        piece.archive.size == fsdp_box_volume(&box) * fsdp_tensor_element_size(tensor))
+        return fsdp_fail(
+            err, FSDP_ERR_UNSUPPORTED,
+            "it was saved with serialization_format=SAFETENSORS, which this release cannot read");
     fsdp_layout_add(&r->records, piece.archive.file, &box);
     fsdp_buf_add(&r->pieces, &piece, sizeof piece);
     tensor->sequential |= piece.archive.is_zstd;
@@ -172,12 +177,15 @@ static fsdp_status add_entry(reader *r, const fsdp_py *name, const fsdp_py *path
 {
     fsdp_node *node = NULL;
     fsdp_error cause;
-    fsdp_status st = fsdp_py_calls(entry, NULL, "BytesStorageMetadata")
-                         ? read_value(&node, r, name, fsdp_dcp_depth(name, path), &cause)
-                         : read_tensor(&node, r, name, entry, &cause);
+    bool is_pickled = fsdp_py_calls(entry, NULL, "BytesStorageMetadata");
+    fsdp_status st = is_pickled ? read_value(&node, r, name, fsdp_dcp_depth(name, path), &cause)
+                                : read_tensor(&node, r, name, entry, &cause);
 
-    if (st != FSDP_OK)
+    if (st != FSDP_OK) {
         st = fsdp_node_unreadable(&node, r->arena, &cause, err);
+        if (st == FSDP_OK)
+            node->text.may_be_subtree = is_pickled;
+    }
     return st == FSDP_OK ? fsdp_dcp_nest(r->source->catalog.root, r->arena, name, path, node, err)
                          : st;
 }

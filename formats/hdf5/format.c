@@ -99,21 +99,26 @@ static fsdp_status read_index(fsdp_buf *out, const fsdp_glance *glance, fsdp_err
                                 : read_file_index(out, glance, err);
 }
 
-static fsdp_status read_heap(fsdp_buf *out, void *context, uint64_t offset, size_t size,
-                             uint64_t crc, fsdp_error *err)
+static fsdp_status read_heap(fsdp_buf *out, void *context, const fsdp_h5_heap_place *place,
+                             fsdp_error *err)
 {
     fsdp_source *source = context;
-    const fsdp_h5_record *record = &((const fsdp_h5_reader *)source->state)->manifest.records[0];
-    fsdp_status st = fsdp_h5_shard_check(source, 0, false, err);
+    const fsdp_h5_reader *r = source->state;
+    fsdp_status st;
 
-    if (st == FSDP_OK && !fsdp_buf_reuse(out, size))
+    if (place->shard >= r->shard_count ||
+        !fsdp_within(place->offset, place->size, r->manifest.records[place->shard].values_size))
+        return fsdp_damaged(err, "the manifest of %s puts it outside the shards", source->path);
+    st = fsdp_h5_shard_check(source, place->shard, false, err);
+    if (st == FSDP_OK && !fsdp_buf_reuse(out, place->size))
         st = fsdp_fail_memory(err);
     if (st == FSDP_OK)
-        st =
-            fsdp_files_read(source->files, 0, record->values_offset + offset, size, out->data, err);
-    if (st == FSDP_OK && fsdp_crc64(0, out->data, size) != crc)
+        st = fsdp_files_read(source->files, place->shard,
+                             r->manifest.records[place->shard].values_offset + place->offset,
+                             place->size, out->data, err);
+    if (st == FSDP_OK && fsdp_crc64(0, out->data, place->size) != place->crc)
         st = fsdp_damaged(err, "the value's checksum does not match");
-    return fsdp_files_blame(source->files, 0, st, err);
+    return fsdp_files_blame(source->files, place->shard, st, err);
 }
 
 /* `header` is NULL for a directory. */
@@ -136,7 +141,8 @@ static fsdp_status open_manifest(fsdp_source *source, const json_t *json,
     catalog->save_id = r->save_id.text;
     tree.tensors = r->manifest.tensors;
     tree.tensor_count = r->manifest.tensor_count;
-    tree.heap_size = r->manifest.records[0].values_size;
+    for (size_t i = 0; i < catalog->world_size; i++)
+        tree.heap_size += r->manifest.records[i].values_size;
     st = fsdp_h5_shards_init(source, err);
     return st == FSDP_OK
                ? fsdp_h5_tree_from_json(&catalog->root, &tree, json_object_get(json, "tree"), err)

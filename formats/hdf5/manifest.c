@@ -5,8 +5,10 @@
 #include <string.h>
 #include <time.h>
 
-static const char *const placements[] = {
-    [FSDP_SHARDED] = "sharded", [FSDP_REPLICATED] = "replicated", [FSDP_PER_RANK] = "per_rank"};
+static const char *const placements[] = {[FSDP_SHARDED] = "sharded",
+                                         [FSDP_REPLICATED] = "replicated",
+                                         [FSDP_PER_RANK] = "per_rank",
+                                         [FSDP_UNRECORDED] = "unrecorded"};
 
 static json_t *new_size(uint64_t value)
 {
@@ -238,6 +240,7 @@ static fsdp_status read_tensor(fsdp_tensor **out, const reader *r, const json_t 
     if (st != FSDP_OK)
         return st;
     info = &(*out)->info;
+    info->placement = FSDP_SHARDED;
     while (!is_word(json_object_get(json, "placement"), placements[info->placement]))
         if (++info->placement == FSDP_COUNT_OF(placements))
             return malformed("placement", err);

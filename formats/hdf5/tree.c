@@ -33,7 +33,7 @@ static json_t *hex_payload(const fsdp_node *node)
 
 static json_t *heap_payload(const fsdp_node *node, fsdp_buf *heap)
 {
-    json_t *json = fsdp_json_new_dims(2, (uint64_t[]){heap->size, node->text.size});
+    json_t *json = fsdp_json_new_dims(3, (uint64_t[]){0, heap->size, node->text.size});
 
     fsdp_buf_add(heap, node->text.data, node->text.size);
     return fsdp_json_append(json,
@@ -89,7 +89,7 @@ json_t *fsdp_h5_tree_to_json(const fsdp_node *node, fsdp_buf *heap)
     case FSDP_NODE_OBJECT:
         class_name = node->text.class_name;
         return fsdp_json_set(
-            tagged("object", heap_payload(node, heap)), "class",
+            tagged("object", heap ? heap_payload(node, heap) : hex_payload(node)), "class",
             json_string(fsdp_json_is_text(class_name, strlen(class_name)) ? class_name : "?"));
     case FSDP_NODE_TENSOR:
         return tagged("tensor", json_integer((json_int_t)node->tensor->id));
@@ -141,7 +141,7 @@ static fsdp_status decode_text(fsdp_node **out, decoder *d, fsdp_node_type type,
                                const json_t *payload, const char *class_name, fsdp_error *err)
 {
     fsdp_arena *arena = d->from->arena;
-    uint64_t offset, size, crc;
+    fsdp_h5_heap_place place;
     fsdp_error cause;
 
     d->bytes.size = 0;
@@ -149,13 +149,13 @@ static fsdp_status decode_text(fsdp_node **out, decoder *d, fsdp_node_type type,
         if (!from_hex(&d->bytes, payload))
             return malformed("hex string", err);
     } else {
-        if (!fsdp_json_size(&offset, json_array_get(payload, 0)) ||
-            !fsdp_json_size(&size, json_array_get(payload, 1)) ||
-            !fsdp_json_hex64(&crc, json_array_get(payload, 2)) ||
-            !fsdp_within(offset, size, d->from->heap_size) || size > d->heap_left)
+        if (!fsdp_json_size(&place.shard, json_array_get(payload, 0)) ||
+            !fsdp_json_size(&place.offset, json_array_get(payload, 1)) ||
+            !fsdp_json_size(&place.size, json_array_get(payload, 2)) ||
+            !fsdp_json_hex64(&place.crc, json_array_get(payload, 3)) || place.size > d->heap_left)
             return malformed("reference to a stored value", err);
-        d->heap_left -= size;
-        if (d->from->read_heap(&d->bytes, d->from->context, offset, size, crc, &cause) != FSDP_OK)
+        d->heap_left -= place.size;
+        if (d->from->read_heap(&d->bytes, d->from->context, &place, &cause) != FSDP_OK)
             return fsdp_node_unreadable(out, arena, &cause, err);
     }
     if (d->bytes.failed)

@@ -1,5 +1,5 @@
 /* The tree as the manifest's JSON. Plain JSON serves where it is exact, and tagged objects where
- * it is not. Large values and pickles go into a heap, which is stored in the first shard. */
+ * it is not. Large values and pickles go into a shard's heap; our writer uses shard 0's. */
 #ifndef FSDP_HDF5_TREE_H
 #define FSDP_HDF5_TREE_H
 
@@ -8,14 +8,18 @@
 /* Tensors become their ids. NULL if memory runs out. */
 json_t *fsdp_h5_tree_to_json(const fsdp_node *node, fsdp_buf *heap);
 
+typedef struct fsdp_h5_heap_place {
+    uint64_t shard, offset, size, crc;
+} fsdp_h5_heap_place;
+
 typedef struct fsdp_h5_tree_reader {
     fsdp_arena *arena;
     fsdp_tensor *const *tensors;
     size_t tensor_count;
-    uint64_t heap_size;
-    /* Appends bytes of the heap, checked against `crc`. */
-    fsdp_status (*read_heap)(fsdp_buf *out, void *context, uint64_t offset, size_t size,
-                             uint64_t crc, fsdp_error *err);
+    uint64_t heap_size; /* of all shards together */
+                        /* Checks the place, and reads and checks its bytes. */
+    fsdp_status (*read_heap)(fsdp_buf *out, void *context, const fsdp_h5_heap_place *place,
+                             fsdp_error *err);
     void *context;
 } fsdp_h5_tree_reader;
 

@@ -14,6 +14,11 @@ typedef struct {
     uint64_t begin, end;
 } member;
 
+/* Where the tensors lie in the file, as it is. */
+typedef struct {
+    uint64_t start, size;
+} data_area;
+
 static uint64_t header_size(const fsdp_glance *glance)
 {
     fsdp_cursor in = fsdp_cursor_over(glance->contents.data, glance->contents.size);
@@ -65,12 +70,12 @@ static fsdp_status check_file(fsdp_source *source, size_t file, bool thorough, f
     return st;
 }
 
-static fsdp_status read_tensor(fsdp_node **out, fsdp_arena *arena, const member *m,
-                               uint64_t data_start, fsdp_error *err)
+static fsdp_status read_tensor(fsdp_node **out, fsdp_arena *arena, const member *m, data_area data,
+                               fsdp_error *err)
 {
     const char *dtype = json_string_value(json_object_get(m->json, "dtype"));
     const json_t *dims = json_object_get(m->json, "shape");
-    uint64_t shape[FSDP_MAX_DIMS], offset = data_start + m->begin;
+    uint64_t shape[FSDP_MAX_DIMS], offset = data.start + m->begin;
     fsdp_tensor *tensor;
     fsdp_status st;
     size_t ndim;
@@ -86,13 +91,15 @@ static fsdp_status read_tensor(fsdp_node **out, fsdp_arena *arena, const member 
     if (tensor->info.bytes != m->end - m->begin)
         return fsdp_damaged(err, "it is %s, but has %" PRIu64 " bytes",
                             fsdp_show_tensor(tensor).text, m->end - m->begin);
+    if (m->end > data.size)
+        return fsdp_damaged(err, "the file is truncated");
     tensor->stored = fsdp_arena_copy(arena, &offset, sizeof offset);
     st = tensor->stored ? fsdp_layout_whole(&tensor->layout, arena, ndim, shape, 0, err)
                         : fsdp_fail_memory(err);
     return st == FSDP_OK ? fsdp_node_made(out, fsdp_node_new_tensor(arena, tensor), err) : st;
 }
 
-static fsdp_status add_tensor(member *m, fsdp_source *source, uint64_t data_start, fsdp_error *err)
+static fsdp_status add_tensor(member *m, fsdp_source *source, data_area data, fsdp_error *err)
 {
     const json_t *offsets = json_object_get(m->json, "data_offsets");
     fsdp_arena *arena = &source->catalog.arena;
@@ -103,7 +110,7 @@ static fsdp_status add_tensor(member *m, fsdp_source *source, uint64_t data_star
     if (!fsdp_json_size(&m->begin, json_array_get(offsets, 0)) ||
         !fsdp_json_size(&m->end, json_array_get(offsets, 1)) || m->end < m->begin)
         return fsdp_damaged(err, "tensor '%s' has malformed data_offsets", m->name);
-    if (read_tensor(&node, arena, m, data_start, &cause) != FSDP_OK) {
+    if (read_tensor(&node, arena, m, data, &cause) != FSDP_OK) {
         fsdp_error_prefix(&cause, "%s", source->path);
         st = fsdp_node_unreadable(&node, arena, &cause, err);
     }
@@ -136,8 +143,7 @@ static fsdp_status check_packing(uint64_t *end, member *members, size_t count, f
     return FSDP_OK;
 }
 
-static fsdp_status add_tensors(fsdp_source *source, json_t *header, uint64_t data_start,
-                               fsdp_error *err)
+static fsdp_status add_tensors(fsdp_source *source, json_t *header, data_area data, fsdp_error *err)
 {
     member *members = calloc(json_object_size(header) + 1, sizeof *members);
     uint64_t *file_size = fsdp_arena_alloc(&source->catalog.arena, 1, sizeof *file_size);
@@ -150,18 +156,17 @@ static fsdp_status add_tensors(fsdp_source *source, json_t *header, uint64_t dat
         members[count] =
             (member){.name = json_object_iter_key(at), .json = json_object_iter_value(at)};
         if (strcmp(members[count].name, FSDP_ST_METADATA) != 0)
-            st = add_tensor(&members[count++], source, data_start, err);
+            st = add_tensor(&members[count++], source, data, err);
     }
     if (st == FSDP_OK)
         st = check_packing(file_size, members, count, err);
     if (st == FSDP_OK)
-        *file_size += data_start;
+        *file_size += data.start;
     free(members);
     return st;
 }
 
-static fsdp_status read_header(fsdp_source *source, json_t *header, uint64_t data_start,
-                               fsdp_error *err)
+static fsdp_status read_header(fsdp_source *source, json_t *header, data_area data, fsdp_error *err)
 {
     json_t *metadata = json_object_get(header, FSDP_ST_METADATA);
     fsdp_catalog *catalog = &source->catalog;
@@ -177,7 +182,7 @@ static fsdp_status read_header(fsdp_source *source, json_t *header, uint64_t dat
             "it is one shard from DCP's HuggingFaceStorageWriter, which this release cannot read");
     if (st == FSDP_OK && metadata && !json_is_null(metadata))
         st = fsdp_json_to_strings(&catalog->metadata, &catalog->arena, metadata, err);
-    return st == FSDP_OK ? add_tensors(source, header, data_start, err) : st;
+    return st == FSDP_OK ? add_tensors(source, header, data, err) : st;
 }
 
 /* The index was read through another descriptor, perhaps by another rank. */
@@ -196,6 +201,7 @@ static fsdp_status check_same_file(fsdp_source *source, const fsdp_buf *index, f
 static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_error *err)
 {
     static const fsdp_source_ops ops = {.read = read_piece, .check_file = check_file};
+    uint64_t start = LENGTH_SIZE + index->size, size = 0;
     json_t *header = NULL;
     fsdp_status st = fsdp_files_add(source->files, NULL, source->path, err);
 
@@ -207,7 +213,9 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     if (st == FSDP_OK)
         st = check_same_file(source, index, err);
     if (st == FSDP_OK)
-        st = read_header(source, header, LENGTH_SIZE + index->size, err);
+        st = fsdp_files_size(&size, source->files, 0, err);
+    if (st == FSDP_OK)
+        st = read_header(source, header, (data_area){start, size - fsdp_min(start, size)}, err);
     if (st != FSDP_OK)
         fsdp_error_prefix(err, "%s", source->path);
     json_decref(header);

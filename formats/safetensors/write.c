@@ -115,6 +115,8 @@ static fsdp_status print_header(fsdp_buf *out, const writer *w, const fsdp_catal
     /* transformers refuses a file without it. */
     if (!json_object_get(metadata, "format"))
         metadata = fsdp_json_set(metadata, "format", json_string("pt"));
+    if (catalog->has_step)
+        metadata = fsdp_json_set(metadata, "step", json_sprintf("%" PRId64, catalog->step));
     header = fsdp_json_set(json_object(), FSDP_ST_METADATA, metadata);
     st = header ? FSDP_OK : fsdp_fail_memory(err);
     for (size_t i = 0; st == FSDP_OK && i < catalog->entry_count; i++)

@@ -8,6 +8,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct {
     fsdp_range range;
@@ -16,6 +17,7 @@ typedef struct {
     uint32_t crc;
     bool sums_crc, is_checked;
     bool was_evicted;
+    char *damage; /* finding it again for each window could take a pass over the piece each */
 } open_piece;
 
 typedef struct {
@@ -47,6 +49,7 @@ static void close_piece(tensor_reader *r, size_t index)
         return;
     r->unchecked += piece->is_checked ? 0 : piece->delivered;
     fsdp_range_close(&piece->range);
+    free(piece->damage);
     free(piece);
     r->pieces[index] = NULL;
 }
@@ -111,6 +114,13 @@ static fsdp_status prepare(open_piece *piece, tensor_reader *r, fsdp_source *sou
                : fsdp_view_check(&piece->view, &piece->range, request->workspace->state, err);
 }
 
+static fsdp_status remember(open_piece *piece, fsdp_status st, const fsdp_error *err)
+{
+    if (st == FSDP_ERR_DAMAGED && err && !piece->damage)
+        piece->damage = strdup(err->message);
+    return st;
+}
+
 static fsdp_status get_piece(open_piece **out, fsdp_source *source, const fsdp_request *request,
                              fsdp_error *err)
 {
@@ -121,10 +131,13 @@ static fsdp_status get_piece(open_piece **out, fsdp_source *source, const fsdp_r
     pthread_mutex_lock(&r->lock);
     if (!*piece) {
         *piece = calloc(1, sizeof **piece);
-        st = *piece ? prepare(*piece, r, source, request, err) : fsdp_fail_memory(err);
+        st = *piece ? remember(*piece, prepare(*piece, r, source, request, err), err)
+                    : fsdp_fail_memory(err);
+        if (st != FSDP_OK && *piece && !(*piece)->damage)
+            close_piece(r, request->piece);
+    } else if ((*piece)->damage) {
+        st = fsdp_damaged(err, "%s", (*piece)->damage);
     }
-    if (st != FSDP_OK)
-        close_piece(r, request->piece);
     *out = *piece;
     pthread_mutex_unlock(&r->lock);
     return st;

@@ -41,7 +41,7 @@ static fsdp_status send_to(const fsdp_group *g, size_t peer, fsdp_status st,
         fsdp_error_set(&sent.error, st, "%s", g->err.message);
     *err = (fsdp_error){.message = "the transport failed"};
     result = comm->ops.send(comm->context, peer, &sent, sizeof sent, timeout, err);
-    if (result == FSDP_OK && sent.payload_size > 0)
+    if (result == FSDP_OK && payload && sent.payload_size > 0)
         result = comm->ops.send(comm->context, peer, payload->data, payload->size, timeout, err);
     return result;
 }
@@ -155,7 +155,7 @@ static fsdp_status collect_at_root(fsdp_group *g, fsdp_status mine, const fsdp_b
     for (size_t rank = 0; rank < g->size; rank++) {
         const fsdp_buf *payload = rank == 0 && own ? own : &received;
 
-        if (rank > 0)
+        if (rank > 0 && g->comm)
             hear_from(&t, &received, g, rank, deadline);
         if (take && t.first.status == FSDP_OK && t.absent.count == 0)
             t.first.status =
@@ -234,7 +234,7 @@ fsdp_status fsdp_agree(fsdp_group *group, fsdp_status mine)
 }
 
 typedef struct {
-    const fsdp_buf *ours;
+    fsdp_cursor ours;
     rank_list others;
     fsdp_error example;
 } poll;
@@ -243,7 +243,7 @@ static fsdp_status compare_call(void *context, size_t rank, fsdp_cursor theirs, 
 {
     poll *p = context;
 
-    if (theirs.left == p->ours->size && memcmp(theirs.at, p->ours->data, theirs.left) == 0)
+    if (theirs.left == p->ours.left && memcmp(theirs.at, p->ours.at, theirs.left) == 0)
         return FSDP_OK;
     if (p->others.count == 0)
         fsdp_error_set(&p->example, FSDP_ERR_MISMATCH, "rank %zu asks to %.*s", rank,
@@ -254,7 +254,7 @@ static fsdp_status compare_call(void *context, size_t rank, fsdp_cursor theirs, 
 
 fsdp_status fsdp_agree_on(fsdp_group *group, fsdp_status mine, fsdp_buf *call)
 {
-    poll p = {.ours = call};
+    poll p = {.ours = fsdp_cursor_over(call->data, call->size)};
     fsdp_status st = fsdp_collect(group, mine, call, compare_call, &p);
 
     if (st == FSDP_OK && p.others.count > 0)

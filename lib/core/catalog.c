@@ -204,6 +204,8 @@ bool fsdp_catalog_fingerprint(uint64_t *out, const fsdp_catalog *catalog, const 
     fsdp_entry *const *entries = catalog->by_name;
 
     *out = 0;
+    if (fsdp_catalog_check_readable(catalog, NULL) != FSDP_OK)
+        return false;
     for (size_t i = 0; !crcs && i < catalog->tensor_count; i++)
         if (!catalog->tensors[i]->info.has_crc64)
             return false;

@@ -46,7 +46,7 @@ int fsdp_compare_leaves(const fsdp_leaf *a, const fsdp_leaf *b);
 size_t fsdp_catalog_seek(const fsdp_catalog *catalog, const fsdp_leaf *wanted);
 
 /* The checkpoint's fingerprint, from the tensors' CRCs: `crcs`, by tensor id, or if that is NULL
- * their own. False if one is not known. */
+ * their own. False if one is not known, or an entry is unreadable. */
 bool fsdp_catalog_fingerprint(uint64_t *out, const fsdp_catalog *catalog, const uint64_t *crcs);
 
 /* FSDP_OK, or why the first unreadable entry is so. */

@@ -16,10 +16,8 @@ typedef struct {
     const char *path;
     int fd; /* -1 when closed */
     unsigned users;
-    bool seen; /* the next three are set */
-    ino_t inode;
-    uint64_t size;
-    struct timespec modified;
+    bool seen;
+    struct stat first; /* as it was when first seen */
     uint64_t unflushed;
     bool close_failed; /* NFS reports lost writes when a file is closed */
 } slot;
@@ -122,13 +120,6 @@ static void make_room(fsdp_files *files)
     }
 }
 
-static bool is_same_file(const fsdp_files *files, const slot *s, const struct stat *now)
-{
-    return files->writable || (s->inode == now->st_ino && s->size == (uint64_t)now->st_size &&
-                               s->modified.tv_sec == now->st_mtim.tv_sec &&
-                               s->modified.tv_nsec == now->st_mtim.tv_nsec);
-}
-
 static fsdp_status open_slot(fsdp_files *files, size_t file, int flags, fsdp_error *err)
 {
     slot *s = slot_of(files, file);
@@ -145,16 +136,13 @@ static fsdp_status open_slot(fsdp_files *files, size_t file, int flags, fsdp_err
         return st;
     files->open_count++;
     files->hand = file;
-    if (s->seen && !is_same_file(files, s, &now)) {
+    if (s->seen && !files->writable && !fsdp_same_version(&s->first, &now)) {
         close_slot(files, s, NULL);
         return fsdp_fail(err, FSDP_ERR_REPLACED, "it was replaced while being read; try again");
     }
-    if (!s->seen) {
-        s->seen = true;
-        s->inode = now.st_ino;
-        s->size = (uint64_t)now.st_size;
-        s->modified = now.st_mtim;
-    }
+    if (!s->seen)
+        s->first = now;
+    s->seen = true;
     return FSDP_OK;
 }
 
@@ -185,7 +173,7 @@ fsdp_status fsdp_files_size(uint64_t *out, fsdp_files *files, size_t file, fsdp_
 
     if (st != FSDP_OK)
         return st;
-    *out = slot_of(files, file)->size;
+    *out = (uint64_t)slot_of(files, file)->first.st_size;
     release(files, file);
     return FSDP_OK;
 }

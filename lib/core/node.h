@@ -21,6 +21,7 @@ struct fsdp_node {
             size_t size;
             const char *class_name; /* of an object */
             fsdp_status status;     /* of an unreadable entry */
+            bool may_be_subtree;    /* which may have had names under it */
         } text;
         struct {
             fsdp_node **values;

@@ -62,6 +62,12 @@ fsdp_status fsdp_os_open(int *fd, struct stat *info, const char *path, int flags
     return st;
 }
 
+bool fsdp_same_version(const struct stat *a, const struct stat *b)
+{
+    return a->st_ino == b->st_ino && a->st_size == b->st_size &&
+           a->st_mtim.tv_sec == b->st_mtim.tv_sec && a->st_mtim.tv_nsec == b->st_mtim.tv_nsec;
+}
+
 fsdp_status fsdp_os_read(int fd, uint64_t offset, size_t size, void *data, fsdp_error *err)
 {
     if (!fsdp_within(offset, size, INT64_MAX))

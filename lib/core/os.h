@@ -26,6 +26,9 @@ double fsdp_seconds(void);
  * file is FSDP_ERR_NOT_FOUND. The error does not name the file. */
 fsdp_status fsdp_os_open(int *fd, struct stat *info, const char *path, int flags, fsdp_error *err);
 
+/* Whether two looks at a path saw the same file, unchanged. */
+bool fsdp_same_version(const struct stat *a, const struct stat *b);
+
 /* All `size` bytes, or a failure. A file that ends early is FSDP_ERR_DAMAGED. */
 fsdp_status fsdp_os_read(int fd, uint64_t offset, size_t size, void *data, fsdp_error *err);
 fsdp_status fsdp_os_write(int fd, uint64_t offset, size_t size, const void *data, fsdp_error *err);

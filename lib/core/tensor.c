@@ -27,6 +27,7 @@ fsdp_status fsdp_tensor_new(fsdp_tensor **out, fsdp_arena *arena, fsdp_dtype dty
     if (!tensor)
         return fsdp_fail_memory(err);
     tensor->info = (fsdp_tensor_info){.dtype = dtype,
+                                      .placement = FSDP_UNRECORDED,
                                       .ndim = ndim,
                                       .shape = fsdp_arena_copy(arena, shape, ndim * sizeof *shape),
                                       .elements = elements,

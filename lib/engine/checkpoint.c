@@ -117,10 +117,16 @@ const fsdp_leaf *fsdp_checkpoint_find(const fsdp_checkpoint *checkpoint, const c
     const fsdp_catalog *catalog = &checkpoint->source.catalog;
     fsdp_leaf wanted = {.name = name, .name_size = strlen(name)};
     size_t at = fsdp_catalog_seek(catalog, &wanted);
+    const fsdp_entry *first;
 
     if (at == catalog->entry_count || fsdp_compare_names(&catalog->by_name[at]->leaf, &wanted) != 0)
         return NULL;
-    return &catalog->by_name[at]->leaf;
+    first = catalog->by_name[at];
+    while (++at < catalog->entry_count &&
+           fsdp_compare_leaves(&catalog->by_name[at]->leaf, &first->leaf) == 0)
+        if (catalog->by_name[at] < first)
+            first = catalog->by_name[at];
+    return &first->leaf;
 }
 
 const char *fsdp_checkpoint_file(const fsdp_checkpoint *checkpoint, size_t index)

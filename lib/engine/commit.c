@@ -20,6 +20,15 @@ static const char *temporary_path(fsdp_buf *out, const char *directory, const ch
     return fsdp_buf_string(out);
 }
 
+static bool ends_in_dots(const char *path)
+{
+    const char *dots = NULL;
+
+    for (const char *at = path; (at = strstr(at, "/..")); at++)
+        dots = at;
+    return dots && dots[strlen("/..") + strspn(dots + strlen("/.."), "/")] == '\0';
+}
+
 static fsdp_status make_directories(size_t *made, const char *path, fsdp_error *err)
 {
     fsdp_status st = FSDP_OK;
@@ -30,6 +39,11 @@ static fsdp_status make_directories(size_t *made, const char *path, fsdp_error *
         return S_ISDIR(info.st_mode) ? FSDP_OK
                                      : fsdp_fail(err, FSDP_ERR_EXISTS,
                                                  "%s is a file, where a directory is needed", path);
+    /* Creating "new" would turn "new/../old" into a path that no check has seen. */
+    if (errno == ENOENT && ends_in_dots(path))
+        return fsdp_fail(
+            err, FSDP_ERR_ARGUMENT,
+            "%s goes through a directory that does not exist; give the path without '..'", path);
     if (errno == ENOENT && strcmp(fsdp_path_parent(&parent, path), path) != 0)
         st = parent.failed ? fsdp_fail_memory(err) : make_directories(made, parent.data, err);
     fsdp_buf_free(&parent);

@@ -106,7 +106,8 @@ static fsdp_status lay_out(conversion *c, const fsdp_entry *entry, fsdp_interner
     size_t shard = 0, shape;
     fsdp_status st;
 
-    if (info->placement == FSDP_SHARDED && info->ndim > 0 && info->elements > 0) {
+    if ((info->placement == FSDP_SHARDED || info->placement == FSDP_UNRECORDED) && info->ndim > 0 &&
+        info->elements > 0) {
         st = fsdp_intern(&shape, shapes, info->shape, info->ndim * sizeof(uint64_t), err);
         if (st == FSDP_OK && !by_shape[shape])
             st = cut_rows(&by_shape[shape], c, tensor, err);
@@ -206,6 +207,8 @@ static fsdp_status check_request(conversion *c, const char *path, const fsdp_wri
 
     if (st != FSDP_OK)
         return st;
+    if (c->options.reserved != 0)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "the options' reserved field must be 0");
     if (!path || !*path)
         return fsdp_fail(err, FSDP_ERR_ARGUMENT, "the output's path is empty");
     if (c->world_size < 1 || c->world_size > FSDP_MAX_FILES)

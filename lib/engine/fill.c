@@ -51,6 +51,60 @@ fsdp_status fsdp_fill(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error 
     return run(&ops, job, wants, count, err);
 }
 
+static bool is_wanted_in_part(const fsdp_box *piece, const fsdp_region *region)
+{
+    fsdp_box parts[FSDP_MAX_RANGE_BOXES], overlap;
+    size_t count = fsdp_box_split_range(parts, &region->box, region->first, region->count);
+    uint64_t wanted = 0;
+
+    for (size_t i = 0; i < count; i++)
+        if (fsdp_box_intersect(&overlap, piece, &parts[i]))
+            wanted += fsdp_box_volume(&overlap);
+    return wanted > 0 && wanted < fsdp_box_volume(piece);
+}
+
+static void want_whole_pieces(fsdp_buf *out, fsdp_arena *arena, const fsdp_want *want)
+{
+    fsdp_box whole = fsdp_tensor_box(want->tensor);
+    fsdp_search search =
+        fsdp_layout_search(want->tensor->layout, fsdp_box_begin(&whole, &want->region->box),
+                           fsdp_box_end(&whole, &want->region->box));
+
+    for (size_t index; fsdp_search_next(&index, &search);) {
+        fsdp_region piece = {.box = fsdp_layout_box(want->tensor->layout, index)};
+        fsdp_want more = {.tensor = want->tensor};
+
+        if (!is_wanted_in_part(&piece.box, want->region))
+            continue;
+        piece.count = fsdp_box_volume(&piece.box);
+        more.region = fsdp_arena_copy(arena, &piece, sizeof piece);
+        out->failed |= !more.region;
+        fsdp_buf_add(out, &more, sizeof more);
+    }
+}
+
+fsdp_status fsdp_fill_check(fsdp_job *job, const fsdp_want *wants, size_t count, fsdp_error *err)
+{
+    static const fsdp_sink_ops ops = {.describe = describe};
+    fsdp_job second = {.source = job->source, .resources = job->resources};
+    fsdp_arena arena = {0};
+    fsdp_buf pieces = {0};
+    fsdp_status st;
+
+    if (job->unchecked_bytes == 0 || job->source->unchecked)
+        return FSDP_OK;
+    for (size_t i = 0; i < count; i++)
+        want_whole_pieces(&pieces, &arena, &wants[i]);
+    st = fsdp_buf_check(&pieces, err);
+    if (st == FSDP_OK)
+        st = run(&ops, &second, (fsdp_want *)pieces.data, pieces.size / sizeof(fsdp_want), err);
+    if (second.bytes > 0 && second.unchecked_bytes == 0)
+        job->unchecked_bytes = 0;
+    fsdp_buf_free(&pieces);
+    fsdp_arena_free(&arena);
+    return st;
+}
+
 fsdp_status fsdp_fill_compare(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err)
 {
     static const fsdp_sink_ops ops = {.describe = describe, .write = compare};

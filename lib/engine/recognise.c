@@ -78,6 +78,29 @@ static fsdp_status explain(const fsdp_glance *glance, fsdp_error *err)
     return FSDP_ERR_UNSUPPORTED;
 }
 
+/* Stray files can make a directory look like two formats. The one with an index counts. */
+static fsdp_status read_one_index(const fsdp_format **format, fsdp_buf *index,
+                                  const fsdp_glance *glance, fsdp_error *err)
+{
+    const fsdp_format *rival = glance->is_directory ? recognise(glance, *format) : NULL;
+    fsdp_buf other = {0};
+    fsdp_status st = (*format)->read_index(index, glance, err);
+
+    if (rival && rival->read_index(&other, glance, NULL) == FSDP_OK) {
+        if (st != FSDP_OK) {
+            fsdp_buf_free(index);
+            *index = other;
+            *format = rival;
+            return FSDP_OK;
+        }
+        st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                       "%s holds two checkpoints, %s and %s; move one of them out", glance->path,
+                       (*format)->name, rival->name);
+    }
+    fsdp_buf_free(&other);
+    return st;
+}
+
 fsdp_status fsdp_read_index(const fsdp_format **format, fsdp_buf *index, const char *path,
                             fsdp_error *err)
 {
@@ -85,18 +108,8 @@ fsdp_status fsdp_read_index(const fsdp_format **format, fsdp_buf *index, const c
     fsdp_status st = look_at(&glance, path, err);
 
     if (st == FSDP_OK) {
-        const fsdp_format *rival;
-
         *format = recognise(&glance, NULL);
-        rival = glance.is_directory ? recognise(&glance, *format) : NULL;
-        if (!*format)
-            st = explain(&glance, err);
-        else if (rival)
-            st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
-                           "%s has the files of two checkpoints, %s and %s; move one of them out",
-                           path, (*format)->name, rival->name);
-        else
-            st = (*format)->read_index(index, &glance, err);
+        st = *format ? read_one_index(format, index, &glance, err) : explain(&glance, err);
     }
     fsdp_buf_free(&glance.contents);
     return st;

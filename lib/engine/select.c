@@ -58,6 +58,11 @@ static void gather_children(selection *s, fsdp_node *container)
     s->only = is_first ? container : NULL;
 }
 
+static bool hides_names(const fsdp_node *node)
+{
+    return node->type == FSDP_NODE_UNREADABLE && node->text.may_be_subtree;
+}
+
 static bool is_prefix(const char *prefix, size_t prefix_size, const char *name, size_t name_size)
 {
     return prefix_size < name_size && name[prefix_size] == '.' &&
@@ -72,18 +77,24 @@ static void find(selection *s, const fsdp_node *container, const char *wanted, s
     for (size_t i = 0; i < container->items.count; i++) {
         fsdp_node *child = container->items.values[i];
         bool enterable = !fsdp_node_is_leaf(child) && child->type != FSDP_NODE_PER_RANK;
+        bool is_wanted, leads_there;
         const char *key;
 
         part.size = 0;
         fsdp_name_part(&part, container, i);
         key = fsdp_buf_string(&part);
+        s->out_of_memory |= part.failed;
         if (part.failed)
-            s->out_of_memory = true;
-        else if (part.size == size && memcmp(key, wanted, size) == 0 && enterable)
+            break;
+        is_wanted = part.size == size && memcmp(key, wanted, size) == 0;
+        leads_there = is_prefix(key, part.size, wanted, size);
+        if ((is_wanted || leads_there) && hides_names(child))
+            gather(s, key_of(s, container, i), child);
+        else if (is_wanted && enterable)
             gather_children(s, child);
-        else if (part.size == size && memcmp(key, wanted, size) == 0)
+        else if (is_wanted)
             s->names_a_leaf = true;
-        else if (is_prefix(key, part.size, wanted, size) && enterable)
+        else if (leads_there && enterable)
             find(s, child, wanted + part.size + 1, size - part.size - 1);
         else if (is_prefix(wanted, size, key, part.size))
             gather(s,
@@ -147,6 +158,22 @@ static bool passes(selection *s)
            !matches_any(s->options->exclude, name);
 }
 
+/* For an entry whose names we cannot know: whether any of them might have passed. */
+static bool might_pass(selection *s)
+{
+    bool included = passes(s),
+         excluded = matches_any(s->options->exclude, fsdp_buf_string(&s->name));
+    const char *prefix;
+
+    fsdp_buf_text(&s->name, ".");
+    prefix = fsdp_buf_string(&s->name);
+    for (const char *const *glob = s->options->include; glob && *glob; glob++)
+        included |= strncmp(*glob, prefix, fsdp_min(strcspn(*glob, "*?[\\"), s->name.size)) == 0;
+    for (const char *const *glob = s->options->exclude; glob && *glob; glob++)
+        excluded |= fsdp_ends_with(*glob, "*") && fnmatch(*glob, prefix, 0) == 0;
+    return included && !excluded;
+}
+
 /* Gives a pruned container back its type. A sequence with a hole in it stays a dict keyed by
  * position, which keeps the names; a per-rank entry keeps every rank's place. */
 static fsdp_node *restore_type(selection *s, const fsdp_node *original, fsdp_node *kept)
@@ -167,7 +194,9 @@ static fsdp_node *restore_type(selection *s, const fsdp_node *original, fsdp_nod
         s->out_of_memory |= !fsdp_node_add(s->arena, restored, NULL,
                                            child ? child : fsdp_node_new(s->arena, FSDP_NODE_DICT));
     }
-    return restored;
+    /* With its last tensor gone, a list would turn into one leaf, and its items lose their names.
+     */
+    return restored && fsdp_node_is_leaf(restored) ? kept : restored;
 }
 
 /* NULL if nothing of the node is left. */
@@ -176,7 +205,7 @@ static fsdp_node *prune(selection *s, fsdp_node *node, bool is_root)
     fsdp_node *kept;
 
     if (!is_root && (fsdp_node_is_leaf(node) || node->items.count == 0)) {
-        if (!passes(s))
+        if (!(hides_names(node) ? might_pass(s) : passes(s)))
             return NULL;
         s->leaves_kept += fsdp_node_is_leaf(node);
         return node;

@@ -23,6 +23,7 @@ fsdp_node *fsdp_make_sharded(fsdp_state *state, fsdp_dtype dtype, size_t ndim,
         return NULL;
     }
     tensor->id = state->tensor_count++;
+    tensor->info.placement = FSDP_SHARDED;
     fsdp_node_made(&node, fsdp_node_new_tensor(&state->arena, tensor), &state->failure);
     return node;
 }

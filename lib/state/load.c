@@ -1,9 +1,10 @@
-/* A collective load, in four rounds:
+/* A collective load, in five rounds:
  *
  *  1. All ranks ask for the same thing.
  *  2. Rank 0 reads the index for all, so that all open the same save.
  *  3. Each rank pairs its state with the checkpoint. Nothing has changed yet.
- *  4. Each rank reads its parts. Once all have, values are assigned. */
+ *  4. Each rank reads its parts.
+ *  5. No rank gave up waiting for that, so values are assigned. */
 #include "comm/rounds.h"
 #include "core/abi.h"
 #include "engine/checkpoint.h"
@@ -21,6 +22,7 @@ typedef struct {
     fsdp_catalog own;
     fsdp_checkpoint *checkpoint;
     fsdp_matching matching;
+    struct stat before; /* on rank 0: the path, before its index was read */
 } loading;
 
 static fsdp_status check_request(loading *l, const fsdp_state *state, fsdp_error *err)
@@ -61,8 +63,10 @@ static fsdp_status share_index(fsdp_buf *message, loading *l)
     const fsdp_format *format = NULL;
     fsdp_status st = FSDP_OK;
 
-    if (l->group.rank == 0)
+    if (l->group.rank == 0) {
+        stat(l->path, &l->before);
         st = fsdp_read_index(&format, message, l->path, &l->group.err);
+    }
     if (l->group.rank == 0 && st == FSDP_OK)
         fsdp_buf_printf(message, "%c%s", '\0', format->name);
     return fsdp_announce(&l->group, st, message);
@@ -96,11 +100,26 @@ static fsdp_status take_used(void *context, size_t rank, fsdp_cursor payload, fs
     return FSDP_OK;
 }
 
+/* Without a save id, ranks that opened one file at different times may each have another. */
+static fsdp_status check_not_replaced(const loading *l, fsdp_error *err)
+{
+    struct stat now;
+
+    if (!S_ISREG(l->before.st_mode) ||
+        (stat(l->path, &now) == 0 && fsdp_same_version(&l->before, &now)))
+        return FSDP_OK;
+    return fsdp_fail(err, FSDP_ERR_REPLACED, "%s was replaced while being read; try again",
+                     l->path);
+}
+
 static fsdp_status agree_on_matching(loading *l, fsdp_status st)
 {
     fsdp_buf *used = &l->matching.used;
 
-    st = fsdp_announce(&l->group, fsdp_collect(&l->group, st, used, take_used, used), used);
+    st = fsdp_collect(&l->group, st, used, take_used, used);
+    if (st == FSDP_OK)
+        st = check_not_replaced(l, &l->group.err);
+    st = fsdp_announce(&l->group, st, used);
     if (st != FSDP_OK)
         return st;
     /* Every rank has the same facts here, and so comes to the same status. */
@@ -137,8 +156,12 @@ static fsdp_status read_tensors(loading *l, fsdp_error *err)
     fsdp_job job = {.source = &l->checkpoint->source, .resources = l->options.resources};
     const fsdp_checkpoint_info *info = &l->checkpoint->info;
     fsdp_summary *summary = &l->report.summary;
-    fsdp_status st = fsdp_fill(&job, (fsdp_want *)l->matching.wants.data,
-                               l->matching.wants.size / sizeof(fsdp_want), err);
+    size_t count = l->matching.wants.size / sizeof(fsdp_want);
+    fsdp_want *wants = (fsdp_want *)l->matching.wants.data;
+    fsdp_status st = fsdp_fill(&job, wants, count, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_fill_check(&job, wants, count, err);
 
     /* Between them, the ranks look at every file, even one that none has read from. */
     for (size_t i = l->group.rank;
@@ -191,6 +214,8 @@ fsdp_status fsdp_load(fsdp_report **out, fsdp_comm *comm, const char *path, fsdp
     fsdp_buf_free(&message);
     if (st == FSDP_OK)
         st = fsdp_agree(&l.group, read_tensors(&l, &l.group.err));
+    if (st == FSDP_OK)
+        st = fsdp_agree(&l.group, FSDP_OK);
     if (st == FSDP_OK)
         assign_values(&l.matching.assignments);
 

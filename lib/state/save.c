@@ -1,9 +1,11 @@
-/* A collective save, in three rounds:
+/* A collective save, in four rounds:
  *
  *  1. All ranks ask for the same thing.
  *  2. Rank 0 hears what each rank holds, plans the checkpoint, begins the commit, and announces
  *     the plan. Each rank then writes its shard, straight from the trainer's memory.
- *  3. Rank 0 hears each shard's receipt and checksums, commits, and announces the fingerprint.
+ *  3. All have written. This is a round of its own because it can take long: a rank that gave up
+ *     waiting in it is missed in the next, before anything is committed.
+ *  4. Rank 0 hears each shard's receipt and checksums, commits, and announces the fingerprint.
  *
  * Only rank 0 ever deletes: a rank that has lost touch cannot know that the commit failed. */
 #include "comm/rounds.h"
@@ -216,6 +218,14 @@ static fsdp_status commit(fsdp_buf *outcome, saving *s, fsdp_error *err)
     return st;
 }
 
+/* A failed save is cleared away before anyone hears of it, and perhaps tries again. */
+static fsdp_status announce_outcome(saving *s, fsdp_status st, fsdp_buf *payload)
+{
+    if (st != FSDP_OK)
+        fsdp_commit_end(&s->commit);
+    return fsdp_announce(&s->group, st, payload);
+}
+
 static fsdp_status write_and_commit(saving *s, const fsdp_buf *plan)
 {
     fsdp_buf account = {0}, outcome = {0};
@@ -224,12 +234,13 @@ static fsdp_status write_and_commit(saving *s, const fsdp_buf *plan)
 
     if (st == FSDP_OK)
         st = write_shard(&account, s, &s->group.err);
-    st = fsdp_collect(&s->group, st, &account, take_account, s);
-    if (st == FSDP_OK && s->group.rank == 0)
-        st = commit(&outcome, s, &s->group.err);
-    /* Before anyone hears of a failure, and perhaps tries again. */
-    fsdp_commit_end(&s->commit);
-    st = fsdp_announce(&s->group, st, &outcome);
+    st = announce_outcome(s, fsdp_collect(&s->group, st, NULL, NULL, NULL), NULL);
+    if (st == FSDP_OK) {
+        st = fsdp_collect(&s->group, FSDP_OK, &account, take_account, s);
+        if (st == FSDP_OK && s->group.rank == 0)
+            st = commit(&outcome, s, &s->group.err);
+        st = announce_outcome(s, st, &outcome);
+    }
 
     result = fsdp_cursor_over(outcome.data, outcome.size);
     s->report.summary.has_fingerprint = true;

@@ -66,7 +66,8 @@ FSDP_API bool fsdp_node_piece(size_t *file, const uint64_t **offset, const uint6
                               const fsdp_node *tensor, size_t index);
 
 /* Reads a box of one of the checkpoint's tensors into `data`, row-major, checking what the format
- * allows. A NULL offset is the origin, and a NULL extent reaches to the end. */
+ * allows without reading more: a DCP chunk read in part goes unchecked. A NULL offset is the
+ * origin, and a NULL extent reaches to the end. */
 FSDP_API fsdp_status fsdp_read(void *data, fsdp_checkpoint *checkpoint, const fsdp_node *tensor,
                                const uint64_t *offset, const uint64_t *extent,
                                const fsdp_resources *resources, fsdp_error *err);

@@ -4,6 +4,8 @@
 
 #include <fsdp/base.h>
 
+/* After a call has failed with FSDP_ERR_TIMEOUT or FSDP_ERR_COMM, all later ones on that comm
+ * fail too: free it and make a new one. */
 typedef struct fsdp_comm fsdp_comm;
 
 /* A transport: ordered, reliable messages between two ranks, apart from the trainer's own

@@ -63,7 +63,7 @@ typedef struct fsdp_write_options {
     const fsdp_resources *resources;
     const char *format; /* default: by the path's ending for a merge, "hdf5" for a reshard */
     fsdp_compression compression;
-    uint32_t reserved;
+    uint32_t reserved; /* must be 0 */
 } fsdp_write_options;
 
 /* Write the checkpoint as one file, or as a directory of shards cut along dim 0. The output is

@@ -24,9 +24,10 @@ typedef enum fsdp_node_type {
 } fsdp_node_type;
 
 typedef enum fsdp_placement {
-    FSDP_SHARDED = 0,    /* cut into pieces; also what formats without placements report */
+    FSDP_SHARDED = 0,    /* each rank held parts of it */
     FSDP_REPLICATED = 1, /* whole on every rank that has it, and stored once */
-    FSDP_PER_RANK = 2    /* one rank's own */
+    FSDP_PER_RANK = 2,   /* one rank's own */
+    FSDP_UNRECORDED = 3  /* it came from a format that does not say */
 } fsdp_placement;
 
 /* Tied names share one of these, so equal pointers mean a tie. */

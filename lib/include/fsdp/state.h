@@ -86,7 +86,8 @@ typedef struct fsdp_save_options {
     size_t size;
     uint64_t flags;
     const fsdp_resources *resources;
-    double timeout;      /* seconds that one rank may lag behind rank 0; default 600 */
+    double
+        timeout; /* seconds that rank 0 waits for the others; they wait twice that. Default 600 */
     const int64_t *step; /* recorded in the manifest */
     fsdp_kind kind;      /* sharded or local */
     fsdp_compression compression;
