@@ -22,9 +22,28 @@ fsdp_status fsdp_comm_new(fsdp_comm **out, const fsdp_comm_ops *ops, void *conte
     *out = calloc(1, sizeof comm + world_size * sizeof *comm.lost);
     if (!*out)
         return fsdp_fail_memory(err);
+    comm.ops.size = sizeof comm.ops;
     comm.lost = (fsdp_status *)(*out + 1);
     **out = comm;
     return FSDP_OK;
+}
+
+fsdp_status fsdp_comm_open_channel(fsdp_comm **out, fsdp_comm *comm, fsdp_error *err)
+{
+    fsdp_error cause = {.message = "the transport cannot open a channel"};
+    void *context = NULL;
+    fsdp_status st;
+
+    *out = NULL;
+    if (!comm || !comm->ops.open_channel)
+        return FSDP_OK;
+    st = comm->ops.open_channel(&context, comm->context, &cause);
+    if (st != FSDP_OK)
+        return fsdp_fail(err, st, "%s", cause.message);
+    st = fsdp_comm_new(out, &comm->ops, context, comm->rank, comm->world_size, err);
+    if (st != FSDP_OK && comm->ops.release)
+        comm->ops.release(context);
+    return st;
 }
 
 void fsdp_comm_free(fsdp_comm *comm)

@@ -10,7 +10,9 @@
 #include <time.h>
 
 #define FRAGMENT_SIZE ((size_t)1 << 20)
-#define TAG 0
+
+/* The largest tag that every MPI has. */
+#define MAX_TAG 32767
 
 /* Waiting starts hot and then sleeps, leaving the cores to ranks that are still working. */
 #define HOT_POLLS 100
@@ -25,6 +27,8 @@ typedef struct fragment {
 
 typedef struct {
     MPI_Comm comm;
+    int tag; /* 0, or that of a further channel, which borrows the communicator */
+    int channels_opened;
     fragment *abandoned;
 } transport;
 
@@ -81,10 +85,10 @@ static fsdp_status transfer(transport *t, int peer, const char *from, char *to, 
 
         if (from) {
             memcpy(f->data, from + at, count);
-            st = check(MPI_Isend(f->data, (int)count, MPI_BYTE, peer, TAG, t->comm, &f->request),
+            st = check(MPI_Isend(f->data, (int)count, MPI_BYTE, peer, t->tag, t->comm, &f->request),
                        "MPI_Isend", err);
         } else {
-            st = check(MPI_Irecv(f->data, (int)count, MPI_BYTE, peer, TAG, t->comm, &f->request),
+            st = check(MPI_Irecv(f->data, (int)count, MPI_BYTE, peer, t->tag, t->comm, &f->request),
                        "MPI_Irecv", err);
         }
         if (st == FSDP_OK)
@@ -132,15 +136,27 @@ static void release(void *context)
         else
             MPI_Request_free(&f->request); /* and its buffer is MPI's for good */
     }
-    if (!finalized)
+    if (!finalized && t->tag == 0)
         MPI_Comm_free(&t->comm);
     free(t);
 }
 
+static fsdp_status open_channel(void **out, void *context, fsdp_error *err)
+{
+    transport *parent = context,
+              channel = {.comm = parent->comm, .tag = 1 + parent->channels_opened++ % MAX_TAG};
+
+    *out = malloc(sizeof channel);
+    if (!*out)
+        return fail(err, FSDP_ERR_MEMORY, "MPI", "out of memory");
+    *(transport *)*out = channel;
+    return FSDP_OK;
+}
+
 fsdp_status fsdp_comm_from_mpi(fsdp_comm **out, MPI_Comm mpi, fsdp_error *err)
 {
-    static const fsdp_comm_ops ops = {sizeof ops, send_message, receive_message, release};
-    int initialized = 0, rank = 0, size = 0;
+    fsdp_comm_ops ops = {sizeof ops, send_message, receive_message, release};
+    int initialized = 0, threading = 0, rank = 0, size = 0;
     transport *t;
     MPI_Comm comm;
     fsdp_status st;
@@ -162,6 +178,9 @@ fsdp_status fsdp_comm_from_mpi(fsdp_comm **out, MPI_Comm mpi, fsdp_error *err)
         return fail(err, FSDP_ERR_MEMORY, "MPI", "out of memory");
     }
     t->comm = comm;
+    MPI_Query_thread(&threading);
+    if (threading == MPI_THREAD_MULTIPLE)
+        ops.open_channel = open_channel;
     st = fsdp_comm_new(out, &ops, t, (size_t)rank, (size_t)size, err);
     if (st != FSDP_OK)
         release(t);

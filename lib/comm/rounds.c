@@ -252,15 +252,81 @@ static fsdp_status compare_call(void *context, size_t rank, fsdp_cursor theirs, 
     return FSDP_OK;
 }
 
-fsdp_status fsdp_agree_on(fsdp_group *group, fsdp_status mine, fsdp_buf *call)
+fsdp_status fsdp_collect_call(fsdp_group *group, fsdp_status mine, const char *format, ...)
 {
-    poll p = {.ours = fsdp_cursor_over(call->data, call->size)};
-    fsdp_status st = fsdp_collect(group, mine, call, compare_call, &p);
+    fsdp_buf call = {0};
+    poll p = {0};
+    fsdp_status st;
+    va_list args;
 
+    va_start(args, format);
+    fsdp_buf_vprintf(&call, format, args);
+    va_end(args);
+    fsdp_buf_text(&call, " with fsdp-ckpt " FSDP_VERSION);
+    p.ours = fsdp_cursor_over(call.data, call.size);
+    st = fsdp_collect(group, mine, &call, compare_call, &p);
     if (st == FSDP_OK && p.others.count > 0)
         st = fsdp_fail(&group->err, FSDP_ERR_MISMATCH,
                        "%s %s disagree%s with rank 0, which asks to %.1024s; %s", noun(&p.others),
-                       p.others.text, p.others.count == 1 ? "s" : "", fsdp_buf_string(call),
+                       p.others.text, p.others.count == 1 ? "s" : "", fsdp_buf_string(&call),
                        p.example.message);
-    return fsdp_announce(group, st, NULL);
+    fsdp_buf_free(&call);
+    return st;
+}
+
+static fsdp_status take_flag(void *flag, size_t rank, fsdp_cursor theirs, fsdp_error *err)
+{
+    *(bool *)flag |= theirs.left > 0;
+    return FSDP_OK;
+}
+
+fsdp_status fsdp_agree_any(bool *flag, fsdp_group *group)
+{
+    fsdp_buf raised = {0};
+    fsdp_status st;
+
+    fsdp_buf_add(&raised, "!", *flag);
+    st = fsdp_collect(group, FSDP_OK, &raised, take_flag, flag);
+    fsdp_buf_add(&raised, "!", *flag);
+    st = fsdp_announce(group, st, &raised);
+    *flag = raised.size > 0;
+    fsdp_buf_free(&raised);
+    return st;
+}
+
+fsdp_status fsdp_group_result(const fsdp_group *group, fsdp_status st, fsdp_error *err)
+{
+    if (st != FSDP_OK)
+        fsdp_error_set(err, st, "%s", group->err.message);
+    return st;
+}
+
+/* Sends `from` or receives `to`, whichever is not NULL. */
+static fsdp_status transfer(fsdp_group *g, size_t peer, const void *from, void *to, size_t size,
+                            fsdp_error *err)
+{
+    fsdp_comm *comm = g->comm;
+    fsdp_status *lost = &comm->lost[peer];
+
+    *err = (fsdp_error){.message = "the transport failed"};
+    if (*lost == FSDP_OK)
+        *lost = from ? comm->ops.send(comm->context, peer, from, size, 2 * g->timeout, err)
+                     : comm->ops.receive(comm->context, peer, to, size, 2 * g->timeout, err);
+    if (*lost == FSDP_ERR_TIMEOUT)
+        return fsdp_fail(err, *lost, "rank %zu did not answer within %g s", peer, 2 * g->timeout);
+    err->status = *lost;
+    if (*lost != FSDP_OK)
+        fsdp_error_prefix(err, "talking to rank %zu", peer);
+    return *lost;
+}
+
+fsdp_status fsdp_send(fsdp_group *group, size_t peer, const void *data, size_t size,
+                      fsdp_error *err)
+{
+    return transfer(group, peer, data, NULL, size, err);
+}
+
+fsdp_status fsdp_receive(fsdp_group *group, size_t peer, void *data, size_t size, fsdp_error *err)
+{
+    return transfer(group, peer, NULL, data, size, err);
 }

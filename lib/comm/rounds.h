@@ -46,7 +46,26 @@ fsdp_status fsdp_announce(fsdp_group *group, fsdp_status verdict, fsdp_buf *payl
 /* A round without payloads. */
 fsdp_status fsdp_agree(fsdp_group *group, fsdp_status mine);
 
-/* A round that also checks that all ranks describe the call in the same words. */
-fsdp_status fsdp_agree_on(fsdp_group *group, fsdp_status mine, fsdp_buf *call);
+/* fsdp_collect(), for the first round of a call: it checks that all ranks describe the call in the
+ * same words, and run the same release. */
+FSDP_PRINTF(3, 4)
+fsdp_status fsdp_collect_call(fsdp_group *group, fsdp_status mine, const char *format, ...);
+
+/* That and its announcement. */
+#define fsdp_agree_on(group, ...) fsdp_announce(group, fsdp_collect_call(group, __VA_ARGS__), NULL)
+
+/* A round in which all learn whether `*flag` is true on any rank. */
+fsdp_status fsdp_agree_any(bool *flag, fsdp_group *group);
+
+/* Hands the group's error to the caller, if `st` is a failure. Returns `st`. */
+fsdp_status fsdp_group_result(const fsdp_group *group, fsdp_status st, fsdp_error *err);
+
+/* One message between two ranks, between rounds. A failure loses the peer. */
+fsdp_status fsdp_send(fsdp_group *group, size_t peer, const void *data, size_t size,
+                      fsdp_error *err);
+fsdp_status fsdp_receive(fsdp_group *group, size_t peer, void *data, size_t size, fsdp_error *err);
+
+/* A comm of the same ranks for another thread; NULL if the transport has none, or is NULL. */
+fsdp_status fsdp_comm_open_channel(fsdp_comm **out, fsdp_comm *comm, fsdp_error *err);
 
 #endif

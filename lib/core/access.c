@@ -1,8 +1,6 @@
 /* The public, read-only view of nodes. */
 #include "core/node.h"
 
-#include <string.h>
-
 fsdp_node_type fsdp_node_type_of(const fsdp_node *node)
 {
     return node ? node->type : FSDP_NODE_NONE;
@@ -91,11 +89,5 @@ const fsdp_node *fsdp_node_key(const fsdp_node *dict, size_t index)
 
 const fsdp_node *fsdp_node_find(const fsdp_node *dict, const char *key)
 {
-    fsdp_node wanted = {.type = FSDP_NODE_STRING};
-
-    if (!is(dict, FSDP_NODE_DICT) || !key)
-        return NULL;
-    wanted.text.data = key;
-    wanted.text.size = strlen(key);
-    return fsdp_dict_get(dict, &wanted);
+    return fsdp_dict_find(dict, key);
 }

@@ -91,6 +91,15 @@ void fsdp_box_strides(uint64_t *strides, const fsdp_box *box, size_t element_siz
     }
 }
 
+void fsdp_box_take_chunk(fsdp_box *box, size_t dim, size_t index, size_t count)
+{
+    uint64_t each = fsdp_ceil_div(box->extent[dim], count),
+             begin = fsdp_min(index * each, box->extent[dim]);
+
+    box->offset[dim] += begin;
+    box->extent[dim] = fsdp_min(each, box->extent[dim] - begin);
+}
+
 void fsdp_box_locate(uint64_t *index, const fsdp_box *box, uint64_t position)
 {
     for (size_t d = box->ndim; d-- > 0;) {

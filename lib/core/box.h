@@ -38,6 +38,10 @@ bool fsdp_box_is_band(const fsdp_box *outer, const fsdp_box *inner);
 /* Row-major strides in bytes. */
 void fsdp_box_strides(uint64_t *strides, const fsdp_box *box, size_t element_size);
 
+/* Narrows dimension `dim` to chunk `index` of `count`, by FSDP's rule: chunks have ceil(n / count)
+ * slices, so late ones may have fewer or none. */
+void fsdp_box_take_chunk(fsdp_box *box, size_t dim, size_t index, size_t count);
+
 /* The tensor coordinates of element `position` of the box. */
 void fsdp_box_locate(uint64_t *index, const fsdp_box *box, uint64_t position);
 

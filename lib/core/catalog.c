@@ -7,14 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char *fsdp_kind_name(fsdp_kind kind)
-{
-    static const char *const names[] = {
-        [FSDP_KIND_SHARDED] = "sharded", [FSDP_KIND_LOCAL] = "local", [FSDP_KIND_FULL] = "full"};
-
-    return (unsigned)kind < FSDP_COUNT_OF(names) ? names[kind] : NULL;
-}
-
 typedef struct {
     fsdp_arena *arena;
     fsdp_buf name;

@@ -179,3 +179,61 @@ void fsdp_dtype_widen(double *out, fsdp_dtype dtype, const void *data, size_t co
         WIDEN(uint8_t, from_float8(dtype, x))
     }
 }
+
+static uint32_t bits_of(float value)
+{
+    uint32_t bits;
+
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* These two round to nearest, and ties to even. */
+static uint16_t to_bfloat16(float value)
+{
+    uint32_t bits = bits_of(value);
+
+    return isnan(value) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+static uint16_t to_half(float value)
+{
+    uint32_t sign = bits_of(value) >> 16 & 0x8000, bits = bits_of(fabsf(value));
+
+    if (isnan(value))
+        return 0x7e00;
+    if (fabsf(value) >= 65520.0F)
+        return (uint16_t)(sign | 0x7c00);
+    if (fabsf(value) < 0x1p-14F)
+        return (uint16_t)(sign | (uint32_t)rintf(fabsf(value) * 0x1p24F));
+    return (uint16_t)(sign | (((bits + 0xfff + (bits >> 13 & 1)) >> 13) - ((127 - 15) << 10)));
+}
+
+bool fsdp_dtype_can_scale(fsdp_dtype dtype)
+{
+    return dtype >= FSDP_FLOAT16 && dtype <= FSDP_FLOAT64;
+}
+
+#define REPLACE(type, expression)                          \
+    for (size_t i = 0; i < count; i++) {                   \
+        type x;                                            \
+        memcpy(&x, (char *)data + i * sizeof x, sizeof x); \
+        x = (expression);                                  \
+        memcpy((char *)data + i * sizeof x, &x, sizeof x); \
+    }
+
+void fsdp_dtype_scale(void *data, fsdp_dtype dtype, size_t count, double factor)
+{
+    float single = (float)factor;
+    double half = from_half(to_half(single)), brain = from_bfloat16(to_bfloat16(single));
+
+    if (dtype == FSDP_FLOAT16) {
+        REPLACE(uint16_t, to_half((float)(from_half(x) * half)))
+    } else if (dtype == FSDP_BFLOAT16) {
+        REPLACE(uint16_t, to_bfloat16((float)(from_bfloat16(x) * brain)))
+    } else if (dtype == FSDP_FLOAT32) {
+        REPLACE(float, single *x)
+    } else {
+        REPLACE(double, factor *x)
+    }
+}

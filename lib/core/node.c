@@ -108,6 +108,7 @@ fsdp_node *fsdp_node_copy(fsdp_arena *arena, const fsdp_node *node)
         return NULL;
     if (!fsdp_node_is_container(node)) {
         *copy = *node;
+        copy->marked = copy->bound = copy->fixed = false;
         if (!fsdp_node_has_text(node))
             return copy;
         copy->text.data = fsdp_arena_copy(arena, node->text.data, node->text.size);
@@ -189,6 +190,14 @@ fsdp_node *fsdp_dict_get(const fsdp_node *dict, const fsdp_node *key)
     size_t at;
 
     return fsdp_dict_position(&at, dict, key) ? dict->items.values[at] : NULL;
+}
+
+fsdp_node *fsdp_dict_find(const fsdp_node *dict, const char *key)
+{
+    if (!dict || dict->type != FSDP_NODE_DICT || !key)
+        return NULL;
+    return fsdp_dict_get(
+        dict, &(fsdp_node){.type = FSDP_NODE_STRING, .text = {.data = key, .size = strlen(key)}});
 }
 
 bool fsdp_node_is_sequence(const fsdp_node *node)

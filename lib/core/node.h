@@ -12,9 +12,16 @@ struct fsdp_node {
     fsdp_node_type type;
     bool big;    /* an int beyond 64 bits, held in `text` as decimal digits */
     bool marked; /* for whoever is building the tree */
+    bool bound;  /* in a state: an int or float that lives in `variable` */
+    bool fixed;  /* in a state: a value that a load must find unchanged */
     union {
-        int64_t integer; /* bools too */
-        double real;
+        struct {
+            union {
+                int64_t integer; /* bools too */
+                double real;
+            };
+            void *variable;
+        };
         fsdp_tensor *tensor;
         struct {
             const char *data;
@@ -66,6 +73,9 @@ bool fsdp_node_add(fsdp_arena *arena, fsdp_node *container, fsdp_node *key, fsdp
 /* The position of `key` in the dict, in constant time. */
 bool fsdp_dict_position(size_t *out, const fsdp_node *dict, const fsdp_node *key);
 fsdp_node *fsdp_dict_get(const fsdp_node *dict, const fsdp_node *key);
+
+/* By a string key. NULL too if either is NULL, or the node is no dict. */
+fsdp_node *fsdp_dict_find(const fsdp_node *dict, const char *key);
 
 bool fsdp_node_is_container(const fsdp_node *node);
 bool fsdp_node_is_sequence(const fsdp_node *node);

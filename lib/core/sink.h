@@ -78,7 +78,7 @@ typedef struct fsdp_sink_ops {
 /* The first member of each sink's own struct. */
 struct fsdp_sink {
     const fsdp_sink_ops *ops;
-    fsdp_item *items;
+    fsdp_item *items; /* the caller may put them in another order */
     size_t item_count;
 };
 

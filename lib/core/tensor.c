@@ -13,6 +13,8 @@ fsdp_status fsdp_tensor_new(fsdp_tensor **out, fsdp_arena *arena, fsdp_dtype dty
 
     if (bound == 0)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "its dtype is unknown");
+    if (ndim > 0 && !shape)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "its shape is NULL");
     if (ndim > FSDP_MAX_DIMS)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "it has %zu dimensions; the limit is %d", ndim,
                          FSDP_MAX_DIMS);

@@ -9,9 +9,10 @@
 typedef struct fsdp_tensor {
     fsdp_tensor_info info;
     const fsdp_layout *layout;
-    size_t id;       /* its place in the catalog's list */
-    bool sequential; /* its source wants each piece read from front to back, by one thread */
-    void *stored;    /* whatever else the source needs to find its bytes */
+    size_t id;         /* its place in the catalog's list */
+    bool sequential;   /* its source wants each piece read from front to back, by one thread */
+    bool has_replicas; /* in a plan: several ranks hold some piece of it */
+    void *stored;      /* whatever else the source needs to find its bytes */
     const fsdp_stats *stats;
 } fsdp_tensor;
 

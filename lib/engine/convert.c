@@ -82,17 +82,18 @@ static fsdp_status check_input_is_safe(const conversion *c, const char *path, fs
 static fsdp_status cut_rows(const fsdp_layout **out, conversion *c, const fsdp_tensor *tensor,
                             fsdp_error *err)
 {
-    fsdp_box box = fsdp_tensor_box(tensor);
-    uint64_t rows = box.extent[0], chunk = fsdp_ceil_div(rows, c->world_size);
     fsdp_buf records = {0};
     fsdp_status st;
 
-    for (size_t shard = 0; shard * chunk < rows; shard++) {
-        box.offset[0] = shard * chunk;
-        box.extent[0] = fsdp_min(chunk, rows - box.offset[0]);
+    for (size_t shard = 0; shard < c->world_size; shard++) {
+        fsdp_box box = fsdp_tensor_box(tensor);
+
+        fsdp_box_take_chunk(&box, 0, shard, c->world_size);
+        if (box.extent[0] == 0)
+            break;
         fsdp_layout_add(&records, shard, &box);
     }
-    st = fsdp_layout_new(out, &c->arena, box.ndim, tensor->info.shape, &records, err);
+    st = fsdp_layout_new(out, &c->arena, tensor->info.ndim, tensor->info.shape, &records, err);
     fsdp_buf_free(&records);
     return st;
 }

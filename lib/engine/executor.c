@@ -6,10 +6,9 @@
 
 #include "core/abi.h"
 #include "core/crc.h"
+#include "core/thread.h"
 #include "engine/budget.h"
 
-#include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -45,7 +44,7 @@ typedef struct {
     pthread_mutex_t lock; /* over the rest, the job's results and the items' */
     pthread_cond_t helper_done;
     size_t helpers_running;
-    size_t next_item;
+    size_t next_item, end_item;
     open_item *current;
     position next;
     fsdp_error failure;
@@ -154,8 +153,7 @@ static position task_end(const executor *ex, const fsdp_item *item, position at)
 
 static bool claim(task *out, executor *ex, fsdp_error *err)
 {
-    if (ex->failure.status != FSDP_OK ||
-        (!ex->current && ex->next_item == ex->job->sink->item_count))
+    if (ex->failure.status != FSDP_OK || (!ex->current && ex->next_item == ex->end_item))
         return false;
     if (!ex->current && open_next_item(ex, err) != FSDP_OK) {
         fail(ex, err);
@@ -325,21 +323,16 @@ static void *work(void *context)
     return NULL;
 }
 
-/* Starts as many of the helpers as the system allows, with signals left to the caller's threads. */
+/* Starts as many of the helpers as the system allows. */
 static size_t start_helpers(executor *ex, worker *helpers, size_t count)
 {
-    sigset_t all, before;
     size_t started = 0;
 
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_mutex_lock(&ex->lock);
-    while (started < count &&
-           pthread_create(&helpers[started].thread, NULL, work, &helpers[started]) == 0)
+    while (started < count && fsdp_thread_start(&helpers[started].thread, work, &helpers[started]))
         started++;
     ex->helpers_running = started;
     pthread_mutex_unlock(&ex->lock);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     return started;
 }
 
@@ -398,14 +391,22 @@ static fsdp_status run_workers(executor *ex, size_t count, fsdp_error *err)
 
 fsdp_status fsdp_execute(fsdp_job *job, fsdp_error *err)
 {
-    executor ex = {.job = job, .sources = {job->source, job->other}};
+    return fsdp_execute_some(job, 0, job->sink->item_count, err);
+}
+
+fsdp_status fsdp_execute_some(fsdp_job *job, size_t first, size_t count, fsdp_error *err)
+{
+    executor ex = {.job = job,
+                   .sources = {job->source, job->other},
+                   .next_item = first,
+                   .end_item = first + count};
     const fsdp_sink *sink = job->sink;
     fsdp_status st = fsdp_import(&ex.resources, sizeof ex.resources, job->resources, err);
-    size_t most_tasks = sink->item_count;
+    size_t most_tasks = count;
 
     if (st != FSDP_OK)
         return st;
-    for (size_t i = 0; i < sink->item_count; i++) {
+    for (size_t i = first; i < first + count; i++) {
         const fsdp_item *item = &sink->items[i];
 
         for (size_t run = 0; run < item->run_count; run++)

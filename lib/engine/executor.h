@@ -25,6 +25,9 @@ typedef struct fsdp_job {
 /* Delivers all of the sink's items, or stops at the first failure. No thread outlives the call. */
 fsdp_status fsdp_execute(fsdp_job *job, fsdp_error *err);
 
+/* The same for `count` of its items, from `first`. */
+fsdp_status fsdp_execute_some(fsdp_job *job, size_t first, size_t count, fsdp_error *err);
+
 /* FSDP_ERR_DAMAGED if an item that was read whole, with checksums, lacks its stored fingerprint. */
 fsdp_status fsdp_check_fingerprint(const fsdp_source *source, const fsdp_item *item,
                                    fsdp_error *err);

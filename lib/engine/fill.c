@@ -3,7 +3,6 @@
 #include "engine/checkpoint.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 static void describe(fsdp_run *run, const fsdp_sink *sink, const fsdp_item *item, size_t index)
 {
@@ -12,18 +11,39 @@ static void describe(fsdp_run *run, const fsdp_sink *sink, const fsdp_item *item
     *run = (fsdp_run){.box = region->box, .first = region->first, .count = region->count};
 }
 
-static void *place_of(fsdp_sink *sink, const fsdp_window *window)
+static void *place_of(const fsdp_window *window)
 {
     const fsdp_want *want = window->item->target;
 
     return (char *)want->region->data + window->first * fsdp_tensor_element_size(want->tensor);
 }
 
+static const fsdp_device *device_of(const fsdp_window *window)
+{
+    return ((const fsdp_want *)window->item->target)->region->device;
+}
+
+static void *lend(fsdp_sink *sink, const fsdp_window *window)
+{
+    return device_of(window) ? NULL : place_of(window);
+}
+
+static fsdp_status write_unless_lent(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err)
+{
+    if (!device_of(window))
+        return FSDP_OK;
+    return fsdp_device_write(place_of(window), device_of(window), window->data, window->size, err);
+}
+
 static fsdp_status compare(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err)
 {
-    if (memcmp(place_of(sink, window), window->data, window->size) != 0)
+    bool same;
+    fsdp_status st = fsdp_device_compare(&same, device_of(window), place_of(window), window->data,
+                                         window->size, err);
+
+    if (!same)
         ((fsdp_want *)window->item->target)->differs = true;
-    return FSDP_OK;
+    return st;
 }
 
 static fsdp_status run(const fsdp_sink_ops *ops, fsdp_job *job, fsdp_want *wants, size_t count,
@@ -46,7 +66,8 @@ static fsdp_status run(const fsdp_sink_ops *ops, fsdp_job *job, fsdp_want *wants
 
 fsdp_status fsdp_fill(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err)
 {
-    static const fsdp_sink_ops ops = {.describe = describe, .lend = place_of};
+    static const fsdp_sink_ops ops = {
+        .describe = describe, .lend = lend, .write = write_unless_lent};
 
     return run(&ops, job, wants, count, err);
 }

@@ -1,7 +1,8 @@
-/* Filling host memory from a source: the sink of loads and of fsdp_read(). */
+/* Filling memory from a source: the sink of loads and of fsdp_read(). */
 #ifndef FSDP_ENGINE_FILL_H
 #define FSDP_ENGINE_FILL_H
 
+#include "device/device.h"
 #include "engine/executor.h"
 
 #include <stdatomic.h>
@@ -11,6 +12,7 @@ typedef struct fsdp_region {
     fsdp_box box;
     uint64_t first, count;
     void *data;
+    const fsdp_device *device;
 } fsdp_region;
 
 typedef struct fsdp_want {

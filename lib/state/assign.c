@@ -1,11 +1,9 @@
 #include "state/assign.h"
 
+#include "core/intern.h"
+
 #include <stdlib.h>
 #include <string.h>
-
-/* A replicated tensor this small, such as a BatchNorm buffer, may differ between ranks. It always
- * comes from the lowest, so that a module's buffers belong together. */
-#define SMALL_TENSOR_BYTES (64 * FSDP_KIB)
 
 typedef struct {
     fsdp_arena *arena;
@@ -44,7 +42,7 @@ static size_t choose_replica(const assigner *a, const fsdp_tensor *tensor,
 {
     size_t best = 0, count;
 
-    if (claims->count == 0 || tensor->info.bytes <= SMALL_TENSOR_BYTES)
+    if (claims->count == 0 || tensor->info.bytes <= FSDP_SMALL_TENSOR_BYTES)
         return 0;
     count = count_replicas(claims, 0);
     for (size_t i = 1; i < count; i++)
@@ -53,7 +51,7 @@ static size_t choose_replica(const assigner *a, const fsdp_tensor *tensor,
     return best;
 }
 
-static void choose_pieces(assigner *a, const fsdp_tensor *tensor)
+static void choose_pieces(assigner *a, fsdp_tensor *tensor)
 {
     fsdp_buf *records = &((fsdp_claims *)tensor->stored)->records;
     size_t ndim = tensor->info.ndim, record_size = fsdp_layout_record_size(ndim), replica;
@@ -72,6 +70,7 @@ static void choose_pieces(assigner *a, const fsdp_tensor *tensor)
         size_t rank;
 
         count = count_replicas(&claims, i);
+        tensor->has_replicas |= count > 1;
         rank = fsdp_layout_file(&claims, i + replica % count);
         box = fsdp_layout_box(&claims, i);
         fsdp_layout_add(&a->chosen, rank, &box);

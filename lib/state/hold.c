@@ -9,14 +9,11 @@ fsdp_node *fsdp_make_sharded(fsdp_state *state, fsdp_dtype dtype, size_t ndim,
                              const uint64_t *shape)
 {
     fsdp_tensor *tensor = NULL;
-    fsdp_node *node = NULL;
     fsdp_status st;
 
     if (!fsdp_state_is_sound(state))
         return NULL;
-    st = ndim > 0 && !shape
-             ? fsdp_fail(&state->failure, FSDP_ERR_ARGUMENT, "its shape is NULL")
-             : fsdp_tensor_new(&tensor, &state->arena, dtype, ndim, shape, &state->failure);
+    st = fsdp_tensor_new(&tensor, &state->arena, dtype, ndim, shape, &state->failure);
     if (st != FSDP_OK) {
         fsdp_error_prefix(&state->failure, "tensor %zu of the state, counting from 0",
                           state->tensor_count);
@@ -24,8 +21,9 @@ fsdp_node *fsdp_make_sharded(fsdp_state *state, fsdp_dtype dtype, size_t ndim,
     }
     tensor->id = state->tensor_count++;
     tensor->info.placement = FSDP_SHARDED;
-    fsdp_node_made(&node, fsdp_node_new_tensor(&state->arena, tensor), &state->failure);
-    return node;
+    tensor->stored = fsdp_state_need(state, fsdp_arena_alloc(&state->arena, 1, sizeof(fsdp_held)));
+    return tensor->stored ? fsdp_state_need(state, fsdp_node_new_tensor(&state->arena, tensor))
+                          : NULL;
 }
 
 /* NULL if the call should do nothing. */
@@ -41,15 +39,68 @@ static fsdp_tensor *tensor_for(fsdp_state *state, fsdp_node *node, const char *f
 }
 
 /* What is wrong with a region is found when the tensor has a name to report it under. */
-static void hold(fsdp_state *state, fsdp_tensor *tensor, const fsdp_region *region)
+void fsdp_hold_region(fsdp_state *state, fsdp_node *tensor, const fsdp_region *region)
 {
-    fsdp_holding holding = {*region, tensor->stored};
-    void *copy = fsdp_arena_copy(&state->arena, &holding, sizeof holding);
+    fsdp_holding *added;
+    fsdp_held *held;
 
-    if (copy)
-        tensor->stored = copy;
+    if (!fsdp_state_is_sound(state) || region->count == 0)
+        return;
+    added = fsdp_state_need(state, fsdp_arena_alloc(&state->arena, 1, sizeof *added));
+    if (!added)
+        return;
+    held = fsdp_held_of(tensor);
+    added->region = *region;
+    added->region.device = held->device;
+    added->part = (fsdp_part){added->region.box.offset,
+                              added->region.box.extent,
+                              region->first,
+                              region->count,
+                              region->data,
+                              !held->device};
+    *(held->last ? &held->last->next : &held->first) = added;
+    held->last = added;
+}
+
+const fsdp_part *fsdp_node_part(const fsdp_node *tensor, size_t index)
+{
+    /* A checkpoint's tensors have layouts, and no parts. */
+    const fsdp_holding *holding =
+        fsdp_node_tensor(tensor) && !tensor->tensor->layout ? fsdp_held_of(tensor)->first : NULL;
+
+    for (; holding && index > 0; index--)
+        holding = holding->next;
+    return holding ? &holding->part : NULL;
+}
+
+void fsdp_mark_changing(fsdp_state *state, fsdp_node *tensor)
+{
+    if (!fsdp_state_is_sound(state))
+        return;
+    if (fsdp_node_tensor(tensor))
+        fsdp_held_of(tensor)->is_changing = true;
     else
-        fsdp_error_set(&state->failure, FSDP_ERR_MEMORY, "out of memory");
+        fsdp_error_set(&state->failure, FSDP_ERR_ARGUMENT, "%s: the node is not a tensor",
+                       __func__);
+}
+
+void *fsdp_state_allocate(fsdp_state *state, const fsdp_device *device, size_t size)
+{
+    fsdp_stretch owned = {.device = device, .size = size};
+
+    if (!fsdp_state_is_sound(state) ||
+        fsdp_device_allocate(&owned.data, device, size, &state->failure) != FSDP_OK)
+        return NULL;
+    fsdp_buf_add(&state->owned, &owned, sizeof owned);
+    if (state->owned.failed)
+        fsdp_device_release(device, owned.data);
+    return fsdp_state_need(state, state->owned.failed ? NULL : owned.data);
+}
+
+void fsdp_state_add_padding(fsdp_state *state, fsdp_stretch padding)
+{
+    fsdp_buf_add(&state->paddings, &padding, sizeof padding);
+    fsdp_state_need(state, state->paddings.failed ? NULL : state);
 }
 
 void fsdp_hold_box(fsdp_state *state, fsdp_node *tensor, const uint64_t *offset,
@@ -68,8 +119,9 @@ void fsdp_hold_box(fsdp_state *state, fsdp_node *tensor, const uint64_t *offset,
     for (size_t d = 0; d < t->info.ndim; d++)
         if (extent[d] == 0)
             return; /* FSDP2 puts an empty box anywhere */
-    region.count = fsdp_box_volume(&region.box);
-    hold(state, t, &region);
+    /* At least 1, even if the product of absurd extents wraps around. */
+    region.count = fsdp_max(fsdp_box_volume(&region.box), 1);
+    fsdp_hold_region(state, tensor, &region);
 }
 
 void fsdp_hold_range(fsdp_state *state, fsdp_node *tensor, uint64_t first, uint64_t count,
@@ -77,8 +129,8 @@ void fsdp_hold_range(fsdp_state *state, fsdp_node *tensor, uint64_t first, uint6
 {
     fsdp_tensor *t = tensor_for(state, tensor, __func__);
 
-    if (t && count > 0)
-        hold(state, t, &(fsdp_region){fsdp_tensor_box(t), first, count, data});
+    if (t)
+        fsdp_hold_region(state, tensor, &(fsdp_region){fsdp_tensor_box(t), first, count, data});
 }
 
 static fsdp_status check_flat(const fsdp_flat *flat, const fsdp_tensor *tensor, uint64_t offset,
@@ -105,11 +157,10 @@ void fsdp_hold_flat(fsdp_state *state, fsdp_node *tensor, const fsdp_flat *flat,
     if (!t || fsdp_import(&slice, sizeof slice, flat, &state->failure) != FSDP_OK ||
         check_flat(&slice, t, offset, &state->failure) != FSDP_OK)
         return;
-    t->info.unit = fsdp_arena_string(&state->arena, slice.name);
+    t->info.unit = fsdp_state_need(state, fsdp_arena_string(&state->arena, slice.name));
     t->info.unit_size = slice.total;
     t->info.unit_offset = offset;
-    if (!t->info.unit)
-        fsdp_error_set(&state->failure, FSDP_ERR_MEMORY, "out of memory");
+
     begin = fsdp_max(offset, slice.first);
     end = fsdp_min(offset + t->info.elements, slice.first + slice.count);
     if (begin < end)

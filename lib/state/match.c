@@ -1,7 +1,9 @@
 #include "state/match.h"
 
 #include "core/repr.h"
+#include "state/variables.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -65,12 +67,13 @@ static const fsdp_entry *find(bool *skip, const fsdp_matching *m, const fsdp_ent
     return candidates == 1 ? found : NULL;
 }
 
-static fsdp_status misfit(const fsdp_entry *own, const fsdp_entry *stored, fsdp_error *err)
+static fsdp_status misfit(const fsdp_matching *m, const fsdp_entry *own, const fsdp_entry *stored,
+                          fsdp_error *err)
 {
     fsdp_buf text = {0};
 
     fsdp_repr_brief(&text, stored->node);
-    fsdp_buf_text(&text, " in the checkpoint, but ");
+    fsdp_buf_printf(&text, " in the %s, but ", m->what);
     fsdp_repr_brief(&text, own->node);
     fsdp_error_set(err, FSDP_ERR_MISMATCH, "'%s' is %s in the state", own->leaf.name,
                    fsdp_buf_string(&text));
@@ -80,8 +83,7 @@ static fsdp_status misfit(const fsdp_entry *own, const fsdp_entry *stored, fsdp_
 
 static void want(fsdp_buf *wants, const fsdp_tensor *own, const fsdp_tensor *stored)
 {
-    for (const fsdp_holding *held = ((const fsdp_memory *)own->stored)->holdings; held;
-         held = held->next)
+    for (const fsdp_holding *held = fsdp_memory_of(own)->held->first; held; held = held->next)
         fsdp_buf_add(wants, &(fsdp_want){.tensor = stored, .region = &held->region},
                      sizeof(fsdp_want));
 }
@@ -93,7 +95,7 @@ static fsdp_status pair(fsdp_matching *m, const fsdp_tensor **fillers, const fsd
     const fsdp_tensor *ours = fsdp_entry_tensor(own), *theirs = fsdp_entry_tensor(stored);
 
     m->used.data[stored - m->stored->entries] = true;
-    if (!ours && !theirs) {
+    if (!ours && !theirs && fsdp_value_fits(own->node, stored->node)) {
         fsdp_assignment assignment = {own->node, fsdp_node_copy(&m->state->arena, stored->node)};
 
         fsdp_buf_add(&m->assignments, &assignment, sizeof assignment);
@@ -102,7 +104,7 @@ static fsdp_status pair(fsdp_matching *m, const fsdp_tensor **fillers, const fsd
     }
     if (!ours || !theirs || ours->info.dtype != theirs->info.dtype ||
         !fsdp_tensor_same_shape(ours, theirs))
-        return misfit(own, stored, err);
+        return misfit(m, own, stored, err);
     m->report->summary.tensors++;
     if (!fillers[ours->id]) {
         fillers[ours->id] = theirs;
@@ -134,6 +136,7 @@ static fsdp_status check_missing(const fsdp_matching *m, const fsdp_tensor *cons
                                  fsdp_error *err)
 {
     name_list missing = {0};
+    char what[64];
 
     for (const fsdp_entry *own = m->own->entries; own < m->own->entries + m->own->entry_count;
          own++) {
@@ -145,13 +148,14 @@ static fsdp_status check_missing(const fsdp_matching *m, const fsdp_tensor *cons
         list_name(&missing, own->leaf.name);
         fsdp_report_add(m->report,
                         (fsdp_finding){.type = FSDP_FOUND_MISSING, .name = own->leaf.name},
-                        "the checkpoint lacks '%s', which was left as it is", own->leaf.name);
+                        "the %s lacks '%s', which was left as it is", m->what, own->leaf.name);
     }
-    return judge_list(&missing, m->allow_missing, "the checkpoint lacks", "FSDP_LOAD_ALLOW_MISSING",
+    snprintf(what, sizeof what, "the %s lacks", m->what);
+    return judge_list(&missing, m->flags & FSDP_LOAD_ALLOW_MISSING, what, "FSDP_LOAD_ALLOW_MISSING",
                       err);
 }
 
-fsdp_status fsdp_match(fsdp_matching *matching, fsdp_error *err)
+static fsdp_status match(fsdp_matching *matching, fsdp_error *err)
 {
     const fsdp_catalog *own = matching->own;
     const fsdp_tensor **fillers = calloc(own->tensor_count + 1, sizeof(fsdp_tensor *));
@@ -179,8 +183,8 @@ fsdp_status fsdp_match(fsdp_matching *matching, fsdp_error *err)
     return st;
 }
 
-fsdp_status fsdp_match_leftovers(const fsdp_matching *matching, bool allow_unexpected,
-                                 fsdp_error *err)
+/* Once `used` is that of all ranks together: reports the rest of what is stored. */
+static fsdp_status check_leftovers(const fsdp_matching *matching, fsdp_error *err)
 {
     const fsdp_catalog *stored = matching->stored;
     const fsdp_leaf *reported = NULL;
@@ -206,8 +210,73 @@ fsdp_status fsdp_match_leftovers(const fsdp_matching *matching, bool allow_unexp
                         (fsdp_finding){.type = FSDP_FOUND_UNEXPECTED, .name = leaf->name},
                         "no rank's state has a place for '%s'", leaf->name);
     }
-    return judge_list(&unexpected, allow_unexpected, "no rank's state has a place for",
-                      "FSDP_LOAD_ALLOW_UNEXPECTED", err);
+    return judge_list(&unexpected, matching->flags & FSDP_LOAD_ALLOW_UNEXPECTED,
+                      "no rank's state has a place for", "FSDP_LOAD_ALLOW_UNEXPECTED", err);
+}
+
+static fsdp_status take_used(void *context, size_t rank, fsdp_cursor payload, fsdp_error *err)
+{
+    fsdp_buf *used = context;
+
+    if (payload.left != used->size)
+        return fsdp_fail(err, FSDP_ERR_MISMATCH, "rank %zu sees another checkpoint than rank 0",
+                         rank);
+    for (size_t i = 0; i < used->size; i++)
+        used->data[i] = (char)(used->data[i] || payload.at[i]);
+    return FSDP_OK;
+}
+
+fsdp_status fsdp_match_together(fsdp_matching *matching, fsdp_group *group, fsdp_status mine)
+{
+    fsdp_buf *used = &matching->used;
+    fsdp_status st;
+
+    matching->rank = group->rank;
+    matching->world_size = group->size;
+    if (mine == FSDP_OK)
+        mine = match(matching, &group->err);
+    st = fsdp_announce(group, fsdp_collect(group, mine, used, take_used, used), used);
+    /* Every rank has the same facts here, and so comes to the same status. */
+    return st == FSDP_OK ? check_leftovers(matching, &group->err) : st;
+}
+
+/* Formats without ties store a tied tensor once for each name, and the copies may differ. */
+static void report_rivals(const fsdp_matching *m)
+{
+    const fsdp_want *rivals = (const fsdp_want *)m->rivals.data;
+    const fsdp_tensor *reported = NULL;
+
+    for (size_t i = 0; i < m->rivals.size / sizeof *rivals; i++) {
+        const char *name = rivals[i].tensor->info.name;
+
+        if (!rivals[i].differs || rivals[i].tensor == reported)
+            continue;
+        reported = rivals[i].tensor;
+        fsdp_report_add(m->report, (fsdp_finding){.type = FSDP_FOUND_CONFLICT, .name = name},
+                        "'%s' was not loaded: the state ties it to an earlier name, under which "
+                        "the %s has other values",
+                        name, m->what);
+    }
+}
+
+fsdp_status fsdp_match_finish(fsdp_matching *matching, fsdp_group *group, fsdp_status mine)
+{
+    const fsdp_stretch *paddings = (const fsdp_stretch *)matching->state->paddings.data;
+    const fsdp_assignment *assignments = (const fsdp_assignment *)matching->assignments.data;
+    fsdp_status st;
+
+    report_rivals(matching);
+    for (size_t i = 0; mine == FSDP_OK && i < matching->state->paddings.size / sizeof *paddings;
+         i++)
+        mine =
+            fsdp_device_zero(paddings[i].data, paddings[i].device, paddings[i].size, &group->err);
+    st = fsdp_agree(group, mine);
+    /* That round waited for the slowest rank. One that gave up in it is missed in this one. */
+    if (st == FSDP_OK)
+        st = fsdp_agree(group, FSDP_OK);
+    for (size_t i = 0; st == FSDP_OK && i < matching->assignments.size / sizeof *assignments; i++)
+        fsdp_value_assign(assignments[i].target, assignments[i].value);
+    return st;
 }
 
 void fsdp_matching_free(fsdp_matching *matching)

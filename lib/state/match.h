@@ -1,7 +1,8 @@
-/* For a load: pairing a state's leaves with a checkpoint's. */
+/* For a load: pairing a state's leaves with a checkpoint's, or a state dict's. */
 #ifndef FSDP_STATE_MATCH_H
 #define FSDP_STATE_MATCH_H
 
+#include "comm/rounds.h"
 #include "core/report.h"
 #include "state/snapshot.h"
 
@@ -14,23 +15,25 @@ typedef struct fsdp_matching {
     /* Given. */
     fsdp_state *state;
     const fsdp_catalog *own, *stored;
-    size_t rank, world_size;
-    bool allow_missing;
+    const char *what; /* `stored` is, for messages */
+    uint64_t flags;   /* FSDP_LOAD_* */
     fsdp_report *report;
 
     /* Found. */
+    size_t rank, world_size;
     fsdp_buf wants;       /* of fsdp_want */
     fsdp_buf rivals;      /* of fsdp_want: other stored tensors for memory that `wants` fills */
     fsdp_buf assignments; /* of fsdp_assignment */
     fsdp_buf used;        /* a byte for each stored entry */
 } fsdp_matching;
 
-/* Changes nothing that the trainer can see. What does not fit is FSDP_ERR_MISMATCH. */
-fsdp_status fsdp_match(fsdp_matching *matching, fsdp_error *err);
+/* Collective, and given this rank's status so far. Changes nothing that the trainer can see. What
+ * does not fit, on any rank, is FSDP_ERR_MISMATCH. */
+fsdp_status fsdp_match_together(fsdp_matching *matching, fsdp_group *group, fsdp_status mine);
 
-/* Once `used` is that of all ranks together: reports the rest of the checkpoint. */
-fsdp_status fsdp_match_leftovers(const fsdp_matching *matching, bool allow_unexpected,
-                                 fsdp_error *err);
+/* Collective, once the wants are filled and the rivals compared: reports those that differ, zeroes
+ * the padding and, if all ranks have come this far, assigns the values. */
+fsdp_status fsdp_match_finish(fsdp_matching *matching, fsdp_group *group, fsdp_status mine);
 
 void fsdp_matching_free(fsdp_matching *matching);
 

@@ -1,9 +1,11 @@
 #include "state/snapshot.h"
 
-#include <string.h>
+#include "state/variables.h"
 
 typedef struct {
     fsdp_arena *arena;
+    const fsdp_view_of *views;
+    bool local;
     fsdp_tensor **copies; /* by the id in the state */
     fsdp_buf records, pieces;
 } copier;
@@ -34,8 +36,19 @@ static fsdp_status copy_node(fsdp_node **out, copier *c, fsdp_node *node, bool p
     if (node->type == FSDP_NODE_TENSOR)
         return copy_tensor(out, c, node->tensor, per_rank, err);
     *out = node;
-    if (fsdp_node_is_leaf(node))
+    if (fsdp_node_is_leaf(node)) {
+        fsdp_value_refresh(node);
         return FSDP_OK;
+    }
+    for (const fsdp_view_of *view = c->views; view; view = view->next) {
+        if (view->node != node)
+            continue;
+        st = view->check(view, err);
+        if (st != FSDP_OK)
+            return st;
+        if (c->local)
+            return copy_node(out, c, view->local, per_rank, err);
+    }
     if (per_rank && node->type == FSDP_NODE_PER_RANK)
         return fsdp_fail(err, FSDP_ERR_ARGUMENT, "one per-rank entry is inside another");
     st = fsdp_node_made(out, fsdp_node_new(c->arena, node->type), err);
@@ -72,14 +85,14 @@ static fsdp_status check_region(const fsdp_tensor *tensor, const fsdp_region *re
 
 static fsdp_status lay_out(copier *c, fsdp_tensor *tensor, fsdp_error *err)
 {
-    fsdp_memory memory = {.holdings = tensor->stored};
+    fsdp_memory memory = {.held = tensor->stored};
 
     c->records.size = c->pieces.size = 0;
-    for (const fsdp_holding *held = memory.holdings; held; held = held->next) {
+    for (const fsdp_holding *held = memory.held->first; held; held = held->next) {
         const fsdp_region *region = &held->region;
         fsdp_status st = check_region(tensor, region, err);
         fsdp_box boxes[FSDP_MAX_RANGE_BOXES];
-        const char *data = region->data;
+        char *data = region->data;
         size_t count;
 
         if (st != FSDP_OK)
@@ -99,9 +112,9 @@ static fsdp_status lay_out(copier *c, fsdp_tensor *tensor, fsdp_error *err)
                            &c->records, err);
 }
 
-fsdp_status fsdp_snapshot(fsdp_catalog *out, const fsdp_state *state, fsdp_error *err)
+fsdp_status fsdp_snapshot(fsdp_catalog *out, const fsdp_state *state, bool local, fsdp_error *err)
 {
-    copier c = {.arena = &out->arena};
+    copier c = {.arena = &out->arena, .views = state ? state->views : NULL, .local = local};
     fsdp_status st = fsdp_state_check(state, err);
 
     if (st != FSDP_OK)
@@ -116,18 +129,3 @@ fsdp_status fsdp_snapshot(fsdp_catalog *out, const fsdp_state *state, fsdp_error
     fsdp_buf_free(&c.pieces);
     return st;
 }
-
-static const void *lend(fsdp_source *source, const fsdp_tensor *tensor, size_t piece)
-{
-    return ((const fsdp_memory *)tensor->stored)->pieces[piece];
-}
-
-static fsdp_status read_memory(fsdp_source *source, fsdp_request *request, fsdp_error *err)
-{
-    memcpy(request->data,
-           (const char *)lend(source, request->tensor, request->piece) + request->offset,
-           request->size);
-    return FSDP_OK;
-}
-
-const fsdp_source_ops fsdp_memory_ops = {.read = read_memory, .lend = lend};

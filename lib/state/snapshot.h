@@ -1,4 +1,4 @@
-/* A state as a catalog, checked, and this rank's memory as a source. */
+/* A state as a catalog, checked. */
 #ifndef FSDP_STATE_SNAPSHOT_H
 #define FSDP_STATE_SNAPSHOT_H
 
@@ -6,14 +6,17 @@
 
 /* The `stored` of a snapshot's tensor, whose layout has the boxes that this rank holds. */
 typedef struct fsdp_memory {
-    const fsdp_holding *holdings;
-    const char *const *pieces; /* where each of those boxes is */
+    const fsdp_held *held;
+    char *const *pieces; /* where each of those boxes is */
 } fsdp_memory;
 
-/* Fills an empty catalog, and indexes it. Its value leaves are the state's own nodes. */
-fsdp_status fsdp_snapshot(fsdp_catalog *out, const fsdp_state *state, fsdp_error *err);
+static inline const fsdp_memory *fsdp_memory_of(const fsdp_tensor *tensor)
+{
+    return tensor->stored;
+}
 
-/* Reads tensors whose `stored` is an fsdp_memory. */
-extern const fsdp_source_ops fsdp_memory_ops;
+/* Fills an empty catalog, and indexes it. Its value leaves are the state's own nodes. With
+ * `local`, models and optimizers appear as their flat parameters. */
+fsdp_status fsdp_snapshot(fsdp_catalog *out, const fsdp_state *state, bool local, fsdp_error *err);
 
 #endif

@@ -19,8 +19,16 @@ fsdp_state *fsdp_state_new(void)
 
 void fsdp_state_free(fsdp_state *state)
 {
-    if (state)
-        fsdp_arena_free(&state->arena);
+    if (!state)
+        return;
+    for (size_t i = 0; i < state->owned.size / sizeof(fsdp_stretch); i++) {
+        const fsdp_stretch *owned = (const fsdp_stretch *)state->owned.data + i;
+
+        fsdp_device_release(owned->device, owned->data);
+    }
+    fsdp_buf_free(&state->owned);
+    fsdp_buf_free(&state->paddings);
+    fsdp_arena_free(&state->arena);
     free(state);
 }
 
@@ -52,11 +60,11 @@ fsdp_status fsdp_state_check(const fsdp_state *state, fsdp_error *err)
     return fsdp_error_pass(err, &state->failure);
 }
 
-static fsdp_node *made(fsdp_state *state, fsdp_node *node)
+void *fsdp_state_need(fsdp_state *state, void *made)
 {
-    if (!node)
+    if (!made && fsdp_state_is_sound(state))
         fsdp_error_set(&state->failure, FSDP_ERR_MEMORY, "out of memory");
-    return node;
+    return made;
 }
 
 static fsdp_node *refuse(fsdp_state *state, const char *function, const char *why)
@@ -67,8 +75,9 @@ static fsdp_node *refuse(fsdp_state *state, const char *function, const char *wh
 
 static fsdp_node *make_plain(fsdp_state *state, fsdp_node_type type, int64_t value)
 {
-    return fsdp_state_is_sound(state) ? made(state, fsdp_node_new_int(&state->arena, type, value))
-                                      : NULL;
+    return fsdp_state_is_sound(state)
+               ? fsdp_state_need(state, fsdp_node_new_int(&state->arena, type, value))
+               : NULL;
 }
 
 fsdp_node *fsdp_make_none(fsdp_state *state)
@@ -103,8 +112,9 @@ fsdp_node *fsdp_make_tuple(fsdp_state *state)
 
 fsdp_node *fsdp_make_float(fsdp_state *state, double value)
 {
-    return fsdp_state_is_sound(state) ? made(state, fsdp_node_new_float(&state->arena, value))
-                                      : NULL;
+    return fsdp_state_is_sound(state)
+               ? fsdp_state_need(state, fsdp_node_new_float(&state->arena, value))
+               : NULL;
 }
 
 fsdp_node *fsdp_make_big_int(fsdp_state *state, const char *decimal)
@@ -113,7 +123,7 @@ fsdp_node *fsdp_make_big_int(fsdp_state *state, const char *decimal)
         return NULL;
     if (!decimal || !fsdp_is_decimal(decimal))
         return refuse(state, __func__, "give digits, perhaps after a minus, without leading zeros");
-    return made(state, fsdp_node_new_decimal(&state->arena, decimal));
+    return fsdp_state_need(state, fsdp_node_new_decimal(&state->arena, decimal));
 }
 
 static fsdp_node *make_text(fsdp_state *state, fsdp_node_type type, const void *data, size_t size,
@@ -123,7 +133,7 @@ static fsdp_node *make_text(fsdp_state *state, fsdp_node_type type, const void *
         return NULL;
     if ((!data && size > 0) || size > SIZE_MAX / 4)
         return refuse(state, function, "the data is NULL, or its size is absurd");
-    return made(state, fsdp_node_new_text(&state->arena, type, data, size));
+    return fsdp_state_need(state, fsdp_node_new_text(&state->arena, type, data, size));
 }
 
 fsdp_node *fsdp_make_string(fsdp_state *state, const char *text, size_t size)
@@ -144,7 +154,7 @@ fsdp_node *fsdp_make_object(fsdp_state *state, const char *class_name, const voi
     if (!node)
         return NULL;
     node->text.class_name = fsdp_arena_string(&state->arena, class_name ? class_name : "unknown");
-    return made(state, node->text.class_name ? node : NULL);
+    return fsdp_state_need(state, node->text.class_name ? node : NULL);
 }
 
 static fsdp_node *add(fsdp_state *state, fsdp_node *container, fsdp_node *key, fsdp_node *node,
@@ -155,7 +165,7 @@ static fsdp_node *add(fsdp_state *state, fsdp_node *container, fsdp_node *key, f
     if (node->marked && node->type != FSDP_NODE_TENSOR)
         return refuse(state, function, "the node is in the tree already; only tensors can be tied");
     node->marked = true;
-    return made(state, fsdp_node_add(&state->arena, container, key, node) ? node : NULL);
+    return fsdp_state_need(state, fsdp_node_add(&state->arena, container, key, node) ? node : NULL);
 }
 
 fsdp_node *fsdp_make_per_rank(fsdp_state *state, fsdp_node *mine)

@@ -6,17 +6,45 @@
 
 #include <fsdp/state.h>
 
-/* A state's tensor has no layout. Its `stored` is a list of these. */
 typedef struct fsdp_holding {
     fsdp_region region;
+    fsdp_part part; /* the same, for the public */
     struct fsdp_holding *next;
 } fsdp_holding;
+
+/* The `stored` of a state's tensor, which has no layout. */
+typedef struct fsdp_held {
+    fsdp_holding *first, *last;
+    const fsdp_device *device; /* set before anything is held */
+    bool is_changing;
+    /* Our chunk in a sharded state dict. With a count of 0 it gets what is held. */
+    size_t chunk, chunk_count, chunk_dim;
+} fsdp_held;
+
+/* Memory that a state owns, or that a load zeroes. */
+typedef struct fsdp_stretch {
+    const fsdp_device *device;
+    void *data;
+    size_t size;
+} fsdp_stretch;
+
+/* A subtree that stands for a model or an optimizer. */
+typedef struct fsdp_view_of {
+    const fsdp_node *node;
+    fsdp_node *local; /* what takes its place in a local state dict */
+    /* Whether its memory may be used now. */
+    fsdp_status (*check)(const struct fsdp_view_of *view, fsdp_error *err);
+    struct fsdp_view_of *next;
+} fsdp_view_of;
 
 /* A node is `marked` once it has a parent, which rules out cycles. */
 struct fsdp_state {
     fsdp_arena arena;
     fsdp_node *root;
     size_t tensor_count; /* their ids count up as they are made */
+    fsdp_view_of *views;
+    fsdp_buf owned, paddings; /* of fsdp_stretch */
+    bool is_local;            /* it is a local state dict */
     fsdp_error failure;
 };
 
@@ -24,5 +52,18 @@ static inline bool fsdp_state_is_sound(const fsdp_state *state)
 {
     return state && state->failure.status == FSDP_OK;
 }
+
+static inline fsdp_held *fsdp_held_of(const fsdp_node *tensor)
+{
+    return tensor->tensor->stored;
+}
+
+/* These three, like the public builders, keep a failure in the state. */
+void fsdp_hold_region(fsdp_state *state, fsdp_node *tensor, const fsdp_region *region);
+void *fsdp_state_allocate(fsdp_state *state, const fsdp_device *device, size_t size);
+void fsdp_state_add_padding(fsdp_state *state, fsdp_stretch padding);
+
+/* Returns `made`. If that is NULL, memory has run out, and the state keeps that. */
+void *fsdp_state_need(fsdp_state *state, void *made);
 
 #endif

@@ -15,13 +15,21 @@ typedef struct {
 
 static fsdp_status merge(fsdp_node **ours, merger *m, const fsdp_node *theirs, fsdp_error *err);
 
+static void describe(fsdp_buf *out, const fsdp_node *node)
+{
+    if (node->type == FSDP_NODE_NONE)
+        fsdp_buf_text(out, "a value");
+    else
+        fsdp_repr_brief(out, node);
+}
+
 static fsdp_status clash(merger *m, const fsdp_node *ours, const fsdp_node *theirs, fsdp_error *err)
 {
     fsdp_buf text = {0};
 
-    fsdp_repr_brief(&text, theirs);
+    describe(&text, theirs);
     fsdp_buf_printf(&text, " on rank %zu, but ", m->rank);
-    fsdp_repr_brief(&text, ours);
+    describe(&text, ours);
     fsdp_error_set(err, FSDP_ERR_MISMATCH, "'%s' is %s on a rank before it",
                    fsdp_buf_string(&m->name), fsdp_buf_string(&text));
     fsdp_buf_free(&text);
@@ -111,28 +119,6 @@ static fsdp_status merge_tensor(fsdp_node **ours, merger *m, const fsdp_node *th
     return add_claims(tensor, m, theirs->tensor, err);
 }
 
-static fsdp_status merge_value(fsdp_node **ours, merger *m, const fsdp_node *theirs,
-                               fsdp_error *err)
-{
-    size_t known = m->all->conflicts.count, number;
-    fsdp_error note;
-    fsdp_status st;
-
-    if (!*ours)
-        return fsdp_node_made(ours, fsdp_node_copy(m->arena, theirs), err);
-    if (fsdp_node_equal(*ours, theirs))
-        return FSDP_OK;
-    st = fsdp_intern(&number, &m->all->conflicts, m->name.data, m->name.size, err);
-    if (st == FSDP_OK && number == known) {
-        clash(m, *ours, theirs, &note);
-        fsdp_report_add(
-            m->all->report,
-            (fsdp_finding){.type = FSDP_FOUND_CONFLICT, .name = fsdp_buf_string(&m->name)},
-            "%s, which is kept; make it a per-rank entry to keep them all", note.message);
-    }
-    return st;
-}
-
 static fsdp_status merge_child(fsdp_node *ours, merger *m, const fsdp_node *theirs, size_t index,
                                fsdp_error *err)
 {
@@ -178,19 +164,13 @@ static fsdp_status merge_container(fsdp_node **ours, merger *m, const fsdp_node 
     return st;
 }
 
-static bool is_value(const fsdp_node *node)
-{
-    return node->type != FSDP_NODE_TENSOR && fsdp_node_is_leaf(node);
-}
-
 /* *ours is NULL where no rank so far has had anything. */
 static fsdp_status merge(fsdp_node **ours, merger *m, const fsdp_node *theirs, fsdp_error *err)
 {
-    if (*ours && (is_value(*ours) != is_value(theirs) ||
-                  (!is_value(theirs) && (*ours)->type != theirs->type)))
+    if (*ours && (*ours)->type != theirs->type)
         return clash(m, *ours, theirs, err);
-    if (is_value(theirs))
-        return merge_value(ours, m, theirs, err);
+    if (theirs->type == FSDP_NODE_NONE)
+        return *ours ? FSDP_OK : fsdp_node_made(ours, fsdp_node_new(m->arena, FSDP_NODE_NONE), err);
     return theirs->type == FSDP_NODE_TENSOR ? merge_tensor(ours, m, theirs, err)
                                             : merge_container(ours, m, theirs, err);
 }
@@ -226,6 +206,6 @@ void fsdp_union_free(fsdp_union *all)
 {
     for (fsdp_claims *claims = all->claims; claims; claims = claims->next)
         fsdp_buf_free(&claims->records);
-    fsdp_interner_free(&all->conflicts);
+
     fsdp_catalog_free(&all->catalog);
 }

@@ -2,8 +2,7 @@
 #ifndef FSDP_STATE_UNION_H
 #define FSDP_STATE_UNION_H
 
-#include "core/intern.h"
-#include "core/report.h"
+#include "core/catalog.h"
 
 /* The `stored` of a tensor in the union, which has no layout yet. */
 typedef struct fsdp_claims {
@@ -12,13 +11,12 @@ typedef struct fsdp_claims {
     struct fsdp_claims *next;
 } fsdp_claims;
 
-/* Start from {0} and a report, which hears of values that differ between ranks. */
+/* Start from {0}. Its values are all None. */
 typedef struct fsdp_union {
-    fsdp_report *report;
     fsdp_catalog catalog;
     size_t rank_count;
     fsdp_claims *claims;
-    fsdp_interner conflicts;
+
 } fsdp_union;
 
 /* Adds the next rank's tree. What cannot go together is FSDP_ERR_MISMATCH. */

@@ -18,6 +18,7 @@ static void write_tensor(fsdp_buf *out, const fsdp_tensor *tensor, fsdp_interner
 
     fsdp_buf_uint(out, info->dtype, 1);
     fsdp_buf_uint(out, info->placement, 1);
+    fsdp_buf_uint(out, tensor->has_replicas, 1);
     fsdp_buf_sized(out, info->shape, info->ndim * sizeof(uint64_t));
     write_string(out, info->unit);
     fsdp_buf_u64(out, info->unit_size);
@@ -28,8 +29,13 @@ static void write_tensor(fsdp_buf *out, const fsdp_tensor *tensor, fsdp_interner
         fsdp_buf_sized(out, layout->records, layout->count * fsdp_layout_record_size(layout->ndim));
 }
 
-static void write_node(fsdp_buf *out, const fsdp_node *node)
+static void write_node(fsdp_buf *out, const fsdp_node *node, bool with_values)
 {
+    static const fsdp_node none = {.type = FSDP_NODE_NONE};
+
+    if (!with_values && node->type != FSDP_NODE_TENSOR && fsdp_node_is_leaf(node))
+        node = &none;
+
     fsdp_buf_uint(out, node->type, 1);
     fsdp_buf_uint(out, fsdp_node_has_text(node), 1);
     if (fsdp_node_has_text(node)) {
@@ -39,13 +45,18 @@ static void write_node(fsdp_buf *out, const fsdp_node *node)
         fsdp_buf_u64(out, node->items.count);
         for (size_t i = 0; i < node->items.count; i++) {
             if (node->items.keys)
-                write_node(out, node->items.keys[i]);
-            write_node(out, node->items.values[i]);
+                write_node(out, node->items.keys[i], true);
+            write_node(out, node->items.values[i], with_values);
         }
     } else {
         fsdp_buf_u64(out,
                      node->type == FSDP_NODE_TENSOR ? node->tensor->id : (uint64_t)node->integer);
     }
+}
+
+void fsdp_wire_write_value(fsdp_buf *out, const fsdp_node *value)
+{
+    write_node(out, value, true);
 }
 
 void fsdp_wire_write(fsdp_buf *out, const fsdp_catalog *catalog)
@@ -55,12 +66,14 @@ void fsdp_wire_write(fsdp_buf *out, const fsdp_catalog *catalog)
     fsdp_buf_u64(out, catalog->tensor_count);
     for (size_t i = 0; i < catalog->tensor_count; i++)
         write_tensor(out, catalog->tensors[i], &layouts);
-    write_node(out, catalog->root);
+    write_node(out, catalog->root, false);
     fsdp_interner_free(&layouts);
 }
 
 typedef struct {
-    fsdp_catalog *catalog;
+    fsdp_arena *arena;
+    fsdp_tensor *const *tensors;
+    size_t tensor_count;
     fsdp_cursor *in;
     const fsdp_layout **layouts;
     size_t layout_count;
@@ -92,7 +105,7 @@ static fsdp_status read_layout(fsdp_tensor *tensor, reader *r, fsdp_error *err)
         const char *bytes = fsdp_take_sized(&size, r->in);
 
         fsdp_buf_add(&records, bytes, size);
-        st = fsdp_layout_new(&r->layouts[r->layout_count++], &r->catalog->arena, tensor->info.ndim,
+        st = fsdp_layout_new(&r->layouts[r->layout_count++], r->arena, tensor->info.ndim,
                              tensor->info.shape, &records, err);
         fsdp_buf_free(&records);
     }
@@ -104,6 +117,7 @@ static fsdp_status read_tensor(fsdp_tensor **out, reader *r, fsdp_error *err)
 {
     fsdp_dtype dtype = (fsdp_dtype)fsdp_take_uint(r->in, 1);
     fsdp_placement placement = (fsdp_placement)fsdp_take_uint(r->in, 1);
+    bool has_replicas = fsdp_take_uint(r->in, 1);
     uint64_t shape[FSDP_MAX_DIMS];
     size_t size;
     const char *dims = fsdp_take_sized(&size, r->in), *unit = read_string(r);
@@ -113,12 +127,13 @@ static fsdp_status read_tensor(fsdp_tensor **out, reader *r, fsdp_error *err)
     if (!dims || size > sizeof shape || placement > FSDP_PER_RANK)
         return garbled(err);
     memcpy(shape, dims, size);
-    st = fsdp_tensor_new(out, &r->catalog->arena, dtype, size / sizeof *shape, shape, err);
+    st = fsdp_tensor_new(out, r->arena, dtype, size / sizeof *shape, shape, err);
     if (st != FSDP_OK)
         return st;
     info = &(*out)->info;
+    (*out)->has_replicas = has_replicas;
     info->placement = placement;
-    info->unit = unit ? fsdp_arena_string(&r->catalog->arena, unit) : NULL;
+    info->unit = unit ? fsdp_arena_string(r->arena, unit) : NULL;
     info->unit_size = fsdp_take_u64(r->in);
     info->unit_offset = fsdp_take_u64(r->in);
     return unit && !info->unit ? fsdp_fail_memory(err) : read_layout(*out, r, err);
@@ -126,7 +141,7 @@ static fsdp_status read_tensor(fsdp_tensor **out, reader *r, fsdp_error *err)
 
 static fsdp_status read_text(fsdp_node **out, reader *r, fsdp_node_type type, fsdp_error *err)
 {
-    fsdp_arena *arena = &r->catalog->arena;
+    fsdp_arena *arena = r->arena;
     size_t size;
     const char *data = fsdp_take_sized(&size, r->in), *class_name = read_string(r);
 
@@ -139,7 +154,7 @@ static fsdp_status read_text(fsdp_node **out, reader *r, fsdp_node_type type, fs
 static fsdp_status read_node(fsdp_node **out, reader *r, int depth, fsdp_error *err)
 {
     fsdp_node_type type = (fsdp_node_type)fsdp_take_uint(r->in, 1);
-    fsdp_arena *arena = &r->catalog->arena;
+    fsdp_arena *arena = r->arena;
     uint64_t number;
     fsdp_status st;
 
@@ -147,10 +162,10 @@ static fsdp_status read_node(fsdp_node **out, reader *r, int depth, fsdp_error *
         return read_text(out, r, type, err);
     number = fsdp_take_u64(r->in);
     if (r->in->failed || depth > FSDP_MAX_DEPTH ||
-        (type == FSDP_NODE_TENSOR && number >= r->catalog->tensor_count))
+        (type == FSDP_NODE_TENSOR && number >= r->tensor_count))
         return garbled(err);
     if (type == FSDP_NODE_TENSOR)
-        return fsdp_node_made(out, fsdp_node_new_tensor(arena, r->catalog->tensors[number]), err);
+        return fsdp_node_made(out, fsdp_node_new_tensor(arena, r->tensors[number]), err);
     if (!fsdp_node_is_container(&(fsdp_node){.type = type}))
         return fsdp_node_made(out, fsdp_node_new_int(arena, type, (int64_t)number), err);
     st = fsdp_node_made(out, fsdp_node_new(arena, type), err);
@@ -167,15 +182,24 @@ static fsdp_status read_node(fsdp_node **out, reader *r, int depth, fsdp_error *
     return st;
 }
 
+fsdp_status fsdp_wire_read_value(fsdp_node **out, fsdp_arena *arena, fsdp_cursor *in,
+                                 fsdp_error *err)
+{
+    fsdp_status st = read_node(out, &(reader){.arena = arena, .in = in}, 0, err);
+
+    return st == FSDP_OK && in->failed ? garbled(err) : st;
+}
+
 fsdp_status fsdp_wire_read(fsdp_catalog *out, fsdp_cursor *in, fsdp_error *err)
 {
     uint64_t count = fsdp_take_u64(in);
-    reader r = {.catalog = out, .in = in};
+    reader r = {.arena = &out->arena, .tensor_count = count, .in = in};
     fsdp_status st = FSDP_OK;
 
     if (count > in->left)
         return garbled(err);
     out->tensors = fsdp_arena_alloc(&out->arena, count, sizeof(fsdp_tensor *));
+    r.tensors = out->tensors;
     r.layouts = fsdp_arena_alloc(&out->arena, count, sizeof(fsdp_layout *));
     if (!out->tensors || !r.layouts)
         return fsdp_fail_memory(err);

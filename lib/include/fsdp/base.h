@@ -28,7 +28,9 @@ typedef enum fsdp_status {
     FSDP_ERR_REPLACED = 9,    /* another job replaced the checkpoint meanwhile; try again */
     FSDP_ERR_TIMEOUT = 10,    /* a rank did not answer in time */
     FSDP_ERR_COMM = 11,       /* the transport between ranks failed */
-    FSDP_ERR_CANCELLED = 12   /* the progress callback asked to stop */
+    FSDP_ERR_CANCELLED = 12,  /* the progress callback asked to stop */
+    FSDP_ERR_BUSY = 13,       /* a module is in a forward or backward pass, or summoned */
+    FSDP_ERR_NOT_FINITE = 14  /* the gradients' norm is NaN or inf */
 } fsdp_status;
 
 /* Filled on failure. The message may quote names from a file: escape it for a terminal. */
@@ -67,7 +69,7 @@ FSDP_API const char *fsdp_dtype_name(fsdp_dtype dtype);
 FSDP_API size_t fsdp_dtype_size(fsdp_dtype dtype);
 FSDP_API fsdp_dtype fsdp_dtype_from_name(const char *name);
 
-/* How a checkpoint was laid out when it was written. */
+/* The kind of a state dict, or of a checkpoint when it was written. */
 typedef enum fsdp_kind {
     FSDP_KIND_SHARDED = 0, /* a directory with a shard per rank */
     FSDP_KIND_LOCAL = 1,   /* the same, with a record of the flat parameters' layout */
@@ -76,6 +78,9 @@ typedef enum fsdp_kind {
 
 /* "sharded", "local" or "full"; NULL for anything else. */
 FSDP_API const char *fsdp_kind_name(fsdp_kind kind);
+
+/* From those words in either case, or PyTorch's, such as "FULL_STATE_DICT". */
+FSDP_API fsdp_status fsdp_kind_parse(fsdp_kind *out, const char *text, fsdp_error *err);
 
 typedef enum fsdp_compression {
     FSDP_COMPRESS_NONE = 0,

@@ -19,6 +19,11 @@ typedef struct fsdp_comm_ops {
     fsdp_status (*receive)(void *context, size_t peer, void *data, size_t size, double timeout,
                            fsdp_error *err);
     void (*release)(void *context); /* optional; called by fsdp_comm_free() */
+    /* Optional. Makes the context of a further channel, whose messages never meet this one's and
+     * which another thread may use at the same time. Ranks open theirs in the same order, and
+     * release them before this one. Without it, background saves commit when tested or waited for.
+     */
+    fsdp_status (*open_channel)(void **out, void *context, fsdp_error *err);
 } fsdp_comm_ops;
 
 /* Copies `ops`. On failure the context is still the caller's to release. */

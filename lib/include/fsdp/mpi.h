@@ -8,8 +8,8 @@
 #include <mpi.h>
 
 /* Collective: duplicates `mpi`, so our messages never meet yours. Free the result before
- * MPI_Finalize(). MPI is called only from the thread that calls the library, so
- * MPI_THREAD_FUNNELED is enough. */
+ * MPI_Finalize(). MPI_THREAD_FUNNELED is enough: only under MPI_THREAD_MULTIPLE is MPI called from
+ * a thread of ours, to commit a background save. */
 FSDP_API fsdp_status fsdp_comm_from_mpi(fsdp_comm **out, MPI_Comm mpi, fsdp_error *err);
 
 #endif

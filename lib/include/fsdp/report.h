@@ -53,7 +53,9 @@ typedef struct fsdp_summary {
     bool has_fingerprint;
     uint64_t fingerprint;
     size_t findings;
-    size_t problems; /* how many findings are problems */
+    size_t problems;       /* how many findings are problems */
+    bool plan_reused;      /* a saver found the layout unchanged */
+    uint64_t staged_bytes; /* how much of `bytes` went through its pool */
 } fsdp_summary;
 
 FSDP_API const fsdp_summary *fsdp_report_summary(const fsdp_report *report);

@@ -33,6 +33,10 @@ FSDP_API fsdp_node *fsdp_make_bytes(fsdp_state *state, const void *data, size_t 
 FSDP_API fsdp_node *fsdp_make_object(fsdp_state *state, const char *class_name, const void *pickle,
                                      size_t size);
 
+/* Values that live in the trainer's variables: read at each save, and set by a load. */
+FSDP_API fsdp_node *fsdp_make_int_variable(fsdp_state *state, int64_t *variable);
+FSDP_API fsdp_node *fsdp_make_float_variable(fsdp_state *state, double *variable);
+
 FSDP_API fsdp_node *fsdp_make_dict(fsdp_state *state);
 FSDP_API fsdp_node *fsdp_make_list(fsdp_state *state);
 FSDP_API fsdp_node *fsdp_make_tuple(fsdp_state *state);
@@ -80,7 +84,24 @@ typedef struct fsdp_flat {
 FSDP_API void fsdp_hold_flat(fsdp_state *state, fsdp_node *tensor, const fsdp_flat *flat,
                              uint64_t offset);
 
-#define FSDP_SAVE_OVERWRITE UINT64_C(1) /* replace a checkpoint at the path, atomically */
+/* The tensor may change in a forward or backward pass, so a lazy save copies it at once. */
+FSDP_API void fsdp_mark_changing(fsdp_state *state, fsdp_node *tensor);
+
+/* `data` has `count` consecutive elements of a box, from `first`. */
+typedef struct fsdp_part {
+    const uint64_t *offset, *extent;
+    uint64_t first, count;
+    void *data;
+    bool on_host;
+} fsdp_part;
+
+/* What this rank holds of a tensor in a state or a state dict; NULL past the end. No part is
+ * empty. A full or sharded dict of a model has at most one part a tensor, and that is a whole box.
+ */
+FSDP_API const fsdp_part *fsdp_node_part(const fsdp_node *tensor, size_t index);
+
+#define FSDP_SAVE_OVERWRITE UINT64_C(1)      /* replace a checkpoint at the path, atomically */
+#define FSDP_SAVE_CHECK_REPLICAS UINT64_C(2) /* compare all replicas, and fail on a difference */
 
 typedef struct fsdp_save_options {
     size_t size;
@@ -89,16 +110,18 @@ typedef struct fsdp_save_options {
     double
         timeout; /* seconds that rank 0 waits for the others; they wait twice that. Default 600 */
     const int64_t *step; /* recorded in the manifest */
-    fsdp_kind kind;      /* sharded or local */
+    fsdp_kind kind;
     fsdp_compression compression;
 } fsdp_save_options;
 
 /* Collective. Writes the union of the ranks' states to the directory `path`, a shard per rank,
- * and moves no tensor data between ranks. The parts of a tensor must tile it, except that equal
- * boxes are taken for replicas and stored once. FSDP_OK means durable.
+ * and moves no tensor data between ranks. For FSDP_KIND_FULL, `path` is a .h5 or .safetensors
+ * file that rank 0 writes alone, as the others stream their parts to it. FSDP_OK means durable.
  *
- * Where ranks have different values under one name, the lowest rank's is kept, and rank 0's
- * report says so. Every rank gets the same status, unless the transport itself fails. */
+ * The parts of a tensor must tile it, except that equal boxes are taken for replicas and stored
+ * once. Replicas of values, and of tensors up to 64 KiB, are compared: the lowest rank's is kept,
+ * and the report names a difference. Every rank gets the same status, unless the transport fails.
+ */
 FSDP_API fsdp_status fsdp_save(fsdp_report **out, fsdp_comm *comm, const char *path,
                                const fsdp_state *state, const fsdp_save_options *options,
                                fsdp_error *err);

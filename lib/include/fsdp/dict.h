@@ -1,0 +1,39 @@
+/* State dicts: a state's contents in another arrangement, in memory, and loading them back.
+ *
+ * A state dict is itself an fsdp_state. It can be saved, loaded into and freed like any other, and
+ * its tensors' memory is found with fsdp_node_part(). */
+#ifndef FSDP_DICT_H
+#define FSDP_DICT_H
+
+#include <fsdp/state.h>
+
+#define FSDP_DICT_RANK0_ONLY UINT64_C(1) /* full only: the others get just their per-rank entries \
+                                          */
+#define FSDP_DICT_OFFLOAD UINT64_C(2)    /* copy to host memory, wherever the state lives */
+
+typedef struct fsdp_dict_options {
+    size_t size;
+    uint64_t flags;
+    double timeout;
+} fsdp_dict_options;
+
+/* Collective.
+ *
+ *  FSDP_KIND_FULL     Every tensor whole, in new memory, and the union of the ranks' names.
+ *  FSDP_KIND_SHARDED  This rank's chunk of each parameter and slot, in new memory.
+ *  FSDP_KIND_LOCAL    One 1-D "_flat_param" for each flat unit. Unless offloaded, all tensors are
+ *                     the trainer's live memory.
+ *
+ * Beyond the dict itself, a rank needs two buffers of 1 MiB and the metadata. */
+FSDP_API fsdp_status fsdp_state_dict(fsdp_state **out, fsdp_comm *comm, const fsdp_state *state,
+                                     fsdp_kind kind, const fsdp_dict_options *options,
+                                     fsdp_error *err);
+
+/* Collective. fsdp_load(), from what the ranks' dicts hold between them instead of from a path.
+ * A rank with nothing to give passes NULL, so a full dict on rank 0 alone is scattered. Of the
+ * options, `flags` and `timeout` apply. */
+FSDP_API fsdp_status fsdp_load_dict(fsdp_report **out, fsdp_comm *comm, const fsdp_state *dict,
+                                    fsdp_state *state, const fsdp_load_options *options,
+                                    fsdp_error *err);
+
+#endif

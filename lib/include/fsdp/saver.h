@@ -1,0 +1,54 @@
+/* Saving in the background. A saver has one save in flight at a time, and keeps its staging pool
+ * and its plan from one save to the next. A save has two completions:
+ *
+ *   staged   the trainer's memory may change again
+ *   durable  the checkpoint is committed */
+#ifndef FSDP_SAVER_H
+#define FSDP_SAVER_H
+
+#include <fsdp/state.h>
+
+typedef struct fsdp_saver fsdp_saver;
+
+/* fsdp_saver_start() returns without waiting for staging. Values, buffers, per-rank entries and
+ * tensors marked as changing are copied at once; all else must stay as it is until
+ * fsdp_saver_wait_staged(), which belongs before the optimizer's next step. */
+#define FSDP_SAVER_LAZY UINT64_C(1)
+
+typedef struct fsdp_saver_options {
+    size_t size;
+    uint64_t flags;
+    /* The most bytes that the pool may have; by default, as many as this rank writes. Tensors
+     * that do not fit are written straight from the trainer's memory, before staging completes. */
+    uint64_t pool_size;
+} fsdp_saver_options;
+
+/* Local, but every rank makes its savers in the same order. The comm must outlive the saver, and
+ * stays free for other calls while a save is in flight. */
+FSDP_API fsdp_status fsdp_saver_new(fsdp_saver **out, fsdp_comm *comm,
+                                    const fsdp_saver_options *options, fsdp_error *err);
+
+/* Waits for a save in flight, as fsdp_saver_wait() would, but cannot say how it ended. */
+FSDP_API void fsdp_saver_free(fsdp_saver *saver);
+
+/* Collective. Starts a sharded or local fsdp_save(). It first waits for a save in flight; if that
+ * failed, it returns that failure and starts nothing. The state and the options may be freed on
+ * return. A progress callback runs on the background thread. */
+FSDP_API fsdp_status fsdp_saver_start(fsdp_saver *saver, const char *path, const fsdp_state *state,
+                                      const fsdp_save_options *options, fsdp_error *err);
+
+/* Local. Returns once the save no longer needs the trainer's memory, even if it has failed. */
+FSDP_API void fsdp_saver_wait_staged(fsdp_saver *saver);
+
+/* Collective, and does not wait for the writing. *done is the same on all ranks: true once the
+ * save has ended, well or badly, so that fsdp_saver_wait() returns at once.
+ *
+ * Unless the transport has a second channel (MPI: MPI_THREAD_MULTIPLE), the commit happens only in
+ * this call or in the next, so call this now and then. */
+FSDP_API fsdp_status fsdp_saver_test(bool *done, fsdp_saver *saver, fsdp_error *err);
+
+/* Collective. Gives the save's outcome: FSDP_OK means durable, and a failure on any rank is
+ * returned on all. With no save in flight it gives FSDP_OK and no report. */
+FSDP_API fsdp_status fsdp_saver_wait(fsdp_report **out, fsdp_saver *saver, fsdp_error *err);
+
+#endif

@@ -1,0 +1,193 @@
+/* In step k, each rank meets rank (k - its own) mod the world size. All pairs of a step work at
+ * once, every pair meets in one step, and no rank waits for one that waits for it. */
+#include "state/exchange.h"
+
+#include "state/pull.h"
+
+#include <stdlib.h>
+
+/* What one piece has of one box of a want. */
+typedef struct {
+    size_t step; /* in which its owner is met */
+    fsdp_want *want;
+    size_t part, piece;
+} errand;
+
+typedef struct {
+    fsdp_link link;
+    bool compare;
+    fsdp_buf errands;
+} exchange;
+
+/* One box of a want, and where that starts in its memory. */
+typedef struct {
+    fsdp_want *want;
+    fsdp_box part;
+    char *data;
+} destination;
+
+static void resolve(fsdp_order_form *order, destination *to, const errand *e)
+{
+    const fsdp_region *region = e->want->region;
+    const fsdp_tensor *tensor = e->want->tensor;
+    fsdp_box parts[FSDP_MAX_RANGE_BOXES], piece = fsdp_layout_box(tensor->layout, e->piece);
+    uint64_t skipped;
+
+    fsdp_box_split_range(parts, &region->box, region->first, region->count);
+    skipped = fsdp_box_begin(&region->box, &parts[e->part]) - region->first;
+    *to = (destination){e->want, parts[e->part],
+                        (char *)region->data + skipped * fsdp_tensor_element_size(tensor)};
+    *order = (fsdp_order_form){.tensor = tensor->id};
+    fsdp_box_intersect(&order->box, &piece, &to->part);
+    order->count = fsdp_box_volume(&order->box);
+}
+
+static void add_errands(exchange *x, fsdp_want *want)
+{
+    const fsdp_group *group = x->link.group;
+    const fsdp_layout *layout = want->tensor->layout;
+    fsdp_box whole = fsdp_tensor_box(want->tensor), parts[FSDP_MAX_RANGE_BOXES], overlap;
+    size_t count =
+        fsdp_box_split_range(parts, &want->region->box, want->region->first, want->region->count);
+
+    for (errand e = {.want = want}; e.part < count; e.part++) {
+        const fsdp_box *part = &parts[e.part];
+        fsdp_search search =
+            fsdp_layout_search(layout, fsdp_box_begin(&whole, part), fsdp_box_end(&whole, part));
+
+        while (fsdp_search_next(&e.piece, &search)) {
+            size_t owner = fsdp_own_piece_of(want->tensor, e.piece)
+                               ? group->rank
+                               : fsdp_layout_file(layout, e.piece);
+            fsdp_box piece = fsdp_layout_box(layout, e.piece);
+
+            e.step = (owner + group->rank) % group->size;
+            if (fsdp_box_intersect(&overlap, &piece, part))
+                fsdp_buf_add(&x->errands, &e, sizeof e);
+        }
+    }
+}
+
+static int by_step(const void *a, const void *b)
+{
+    return fsdp_order(((const errand *)a)->step, ((const errand *)b)->step);
+}
+
+static void deliver_run(exchange *x, const destination *to, char *place, const char *data,
+                        size_t size)
+{
+    const fsdp_device *device = to->want->region->device;
+    bool same = true;
+    fsdp_error err;
+
+    if (x->link.failure.status == FSDP_OK)
+        fsdp_link_note(&x->link,
+                       x->compare ? fsdp_device_compare(&same, device, place, data, size, &err)
+                                  : fsdp_device_write(place, device, data, size, &err),
+                       &err);
+    if (!same)
+        to->want->differs = true;
+}
+
+/* Spreads `count` elements of the order's box, from `first`, over the rows that they belong in. */
+static void deliver(exchange *x, const destination *to, const fsdp_box *box, uint64_t first,
+                    uint64_t count, const char *data)
+{
+    size_t element_size = fsdp_tensor_element_size(to->want->tensor);
+    fsdp_box start = {.ndim = box->ndim};
+    uint64_t run = 1;
+
+    for (size_t d = box->ndim; d-- > 0;) {
+        run *= box->extent[d];
+        if (box->extent[d] != to->part.extent[d])
+            break;
+    }
+    for (uint64_t at = first, length; at < first + count; at += length) {
+        length = fsdp_min(run - at % run, first + count - at);
+        fsdp_box_locate(start.offset, box, at);
+        deliver_run(x, to, to->data + fsdp_box_begin(&to->part, &start) * element_size,
+                    data + (at - first) * element_size, length * element_size);
+    }
+}
+
+static bool receive_order(exchange *x, size_t peer, const fsdp_order_form *order,
+                          const destination *to)
+{
+    size_t element_size = fsdp_tensor_element_size(to->want->tensor);
+    bool in_place =
+        !x->compare && !to->want->region->device && fsdp_box_is_band(&to->part, &order->box);
+    char *band = to->data + fsdp_box_begin(&to->part, &order->box) * element_size;
+    fsdp_link *link = &x->link;
+
+    for (uint64_t done = 0, step; done < order->count; done += step) {
+        step = fsdp_order_step(link, order, done);
+        if (peer == link->group->rank)
+            deliver(x, to, &order->box, done, step, fsdp_order_read(link, order, done));
+        else if (!fsdp_link_receive(link, peer,
+                                    in_place ? band + done * element_size : link->window.data,
+                                    step * element_size))
+            return false;
+        else if (!in_place)
+            deliver(x, to, &order->box, done, step, link->window.data);
+    }
+    return true;
+}
+
+static void pull(exchange *x, size_t peer, const errand *errands, size_t count)
+{
+    bool is_remote = peer != x->link.group->rank;
+    fsdp_order_form orders[FSDP_ORDERS_AT_ONCE];
+    destination places[FSDP_ORDERS_AT_ONCE];
+
+    for (size_t done = 0, batch; done < count; done += batch) {
+        batch = fsdp_min(count - done, FSDP_ORDERS_AT_ONCE);
+        for (size_t i = 0; i < batch; i++)
+            resolve(&orders[i], &places[i], &errands[done + i]);
+        if (is_remote && !fsdp_order_from(&x->link, peer, orders, batch))
+            return;
+        for (size_t i = 0; i < batch; i++)
+            if (!receive_order(x, peer, &orders[i], &places[i]))
+                return;
+    }
+    if (is_remote)
+        fsdp_order_from(&x->link, peer, NULL, 0);
+}
+
+static void meet_everyone(exchange *x)
+{
+    const fsdp_group *group = x->link.group;
+    size_t count = x->errands.size / sizeof(errand), end = 0;
+    errand *errands = (errand *)x->errands.data;
+
+    if (count > 0)
+        qsort(errands, count, sizeof *errands, by_step);
+    for (size_t step = 0; step < group->size; step++) {
+        size_t peer = (step + group->size - group->rank) % group->size, begin = end;
+
+        while (end < count && errands[end].step == step)
+            end++;
+        if (peer < group->rank)
+            fsdp_serve(&x->link, peer);
+        pull(x, peer, end > begin ? errands + begin : NULL, end - begin);
+        if (peer > group->rank)
+            fsdp_serve(&x->link, peer);
+    }
+}
+
+fsdp_status fsdp_exchange(fsdp_group *group, fsdp_status mine, fsdp_plan *plan,
+                          const fsdp_buf *wants, bool compare)
+{
+    exchange x = {.compare = compare};
+    fsdp_status st = fsdp_link_open(&x.link, group, plan, mine == FSDP_OK ? &group->err : NULL);
+
+    for (size_t i = 0; mine == FSDP_OK && i < wants->size / sizeof(fsdp_want); i++)
+        add_errands(&x, (fsdp_want *)wants->data + i);
+    if (mine == FSDP_OK)
+        mine = x.errands.failed || wants->failed ? fsdp_fail_memory(&group->err) : st;
+    st = fsdp_agree(group, mine);
+    if (st == FSDP_OK)
+        meet_everyone(&x);
+    fsdp_buf_free(&x.errands);
+    mine = fsdp_link_close(&x.link);
+    return st == FSDP_OK ? fsdp_agree(group, mine) : st;
+}

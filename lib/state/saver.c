@@ -1,0 +1,197 @@
+/* A saver's stages, and what moves it on:
+ *
+ *   IDLE --start--> STAGING --thread--> WRITING --thread--> WRITTEN --settle--> ENDED --wait-->
+ * IDLE
+ *
+ * With a channel of its own (or no other ranks) the thread commits too, and settling only joins it.
+ * Otherwise the thread never touches the comm, and settling runs the commit's rounds. Until it is
+ * joined, the thread owns `saving`, `plan` and `pool`. */
+#include "core/abi.h"
+#include "core/thread.h"
+#include "state/staging.h"
+
+#include <fsdp/saver.h>
+
+#include <pthread.h>
+#include <stdlib.h>
+
+typedef enum {
+    IDLE,
+    STAGING,
+    WRITING,
+    WRITTEN,
+    ENDED
+} stage;
+
+struct fsdp_saver {
+    fsdp_comm *comm, *channel;
+    bool is_lazy, thread_commits;
+    fsdp_plan plan;
+    fsdp_pool pool;
+
+    fsdp_saving saving;
+    fsdp_status status;
+    double timeout;
+    pthread_t thread;
+    bool has_thread;
+
+    pthread_mutex_t lock;
+    pthread_cond_t moved_on;
+    stage stage;
+};
+
+fsdp_status fsdp_saver_new(fsdp_saver **out, fsdp_comm *comm, const fsdp_saver_options *options,
+                           fsdp_error *err)
+{
+    fsdp_saver_options opts;
+    fsdp_comm *channel = NULL;
+    fsdp_status st = fsdp_import_options(&opts, sizeof opts, options, FSDP_SAVER_LAZY, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_comm_open_channel(&channel, comm, err);
+    *out = st == FSDP_OK ? malloc(sizeof **out) : NULL;
+    if (!*out) {
+        fsdp_comm_free(channel);
+        return st == FSDP_OK ? fsdp_fail_memory(err) : st;
+    }
+    **out = (fsdp_saver){.comm = comm,
+                         .channel = channel,
+                         .is_lazy = opts.flags & FSDP_SAVER_LAZY,
+                         .thread_commits = channel || fsdp_comm_world_size(comm) == 1,
+                         .pool.limit = opts.pool_size > 0 ? opts.pool_size : SIZE_MAX,
+                         .lock = PTHREAD_MUTEX_INITIALIZER,
+                         .moved_on = PTHREAD_COND_INITIALIZER};
+    return FSDP_OK;
+}
+
+void fsdp_saver_free(fsdp_saver *saver)
+{
+    if (!saver)
+        return;
+    fsdp_saver_wait(NULL, saver, NULL);
+    fsdp_comm_free(saver->channel);
+    fsdp_plan_free(&saver->plan);
+    free(saver->pool.data);
+    pthread_cond_destroy(&saver->moved_on);
+    pthread_mutex_destroy(&saver->lock);
+    free(saver);
+}
+
+static void move_to(fsdp_saver *saver, stage next)
+{
+    pthread_mutex_lock(&saver->lock);
+    saver->stage = next;
+    pthread_cond_signal(&saver->moved_on);
+    pthread_mutex_unlock(&saver->lock);
+}
+
+static stage stage_of(fsdp_saver *saver)
+{
+    stage now;
+
+    pthread_mutex_lock(&saver->lock);
+    now = saver->stage;
+    pthread_mutex_unlock(&saver->lock);
+    return now;
+}
+
+static void *work(void *context)
+{
+    fsdp_saver *saver = context;
+    fsdp_saving *s = &saver->saving;
+    fsdp_status st = saver->status;
+    size_t unstaged = 0;
+
+    if (st == FSDP_OK)
+        st = fsdp_saving_open(s);
+    if (st == FSDP_OK)
+        st = fsdp_stage(&unstaged, s, &saver->pool);
+    if (st == FSDP_OK && unstaged > 0)
+        st = fsdp_saving_write(s, 0, unstaged);
+    move_to(saver, WRITING);
+    if (st == FSDP_OK)
+        st = fsdp_saving_write(s, unstaged, s->sink->item_count - unstaged);
+    if (st == FSDP_OK)
+        st = fsdp_saving_close(s);
+    saver->status = saver->thread_commits ? fsdp_saving_commit(s, st) : st;
+    move_to(saver, WRITTEN);
+    return NULL;
+}
+
+static void settle(fsdp_saver *saver)
+{
+    if (stage_of(saver) == ENDED)
+        return;
+    if (saver->has_thread)
+        pthread_join(saver->thread, NULL);
+    if (!saver->thread_commits)
+        saver->status = fsdp_saving_commit(&saver->saving, saver->status);
+    move_to(saver, ENDED);
+}
+
+fsdp_status fsdp_saver_start(fsdp_saver *saver, const char *path, const fsdp_state *state,
+                             const fsdp_save_options *options, fsdp_error *err)
+{
+    fsdp_saving *s = &saver->saving;
+    fsdp_status st = fsdp_saver_wait(NULL, saver, err);
+
+    if (st != FSDP_OK) {
+        fsdp_error_prefix(err, "the previous save failed, so this one was not started");
+        return st;
+    }
+    st = fsdp_saving_begin(s, &saver->plan, saver->comm, path, state, options, true);
+    if (st != FSDP_OK)
+        return fsdp_saving_end(NULL, s, st, err);
+
+    /* From here on, a failure of this rank's own reaches the others through the commit. */
+    saver->status = saver->is_lazy ? fsdp_stage_changing(s) : FSDP_OK;
+    saver->timeout = s->group.timeout;
+    if (saver->thread_commits)
+        s->group.comm = saver->channel;
+    move_to(saver, STAGING);
+    saver->has_thread = fsdp_thread_start(&saver->thread, work, saver);
+    if (!saver->has_thread)
+        work(saver);
+    if (!saver->is_lazy)
+        fsdp_saver_wait_staged(saver);
+    return FSDP_OK;
+}
+
+void fsdp_saver_wait_staged(fsdp_saver *saver)
+{
+    pthread_mutex_lock(&saver->lock);
+    while (saver->stage == STAGING)
+        pthread_cond_wait(&saver->moved_on, &saver->lock);
+    pthread_mutex_unlock(&saver->lock);
+}
+
+fsdp_status fsdp_saver_test(bool *done, fsdp_saver *saver, fsdp_error *err)
+{
+    stage now = stage_of(saver);
+    bool busy = now != WRITTEN;
+    fsdp_group group;
+    fsdp_status st;
+
+    *done = now == IDLE || now == ENDED;
+    if (*done)
+        return FSDP_OK;
+    st = fsdp_group_init(&group, saver->comm, saver->timeout, FSDP_OK);
+    st = fsdp_agree_on(&group, st, "test the save of %s", saver->saving.path);
+    if (st == FSDP_OK)
+        st = fsdp_agree_any(&busy, &group);
+    *done = st == FSDP_OK && !busy;
+    if (*done)
+        settle(saver);
+    return fsdp_group_result(&group, st, err);
+}
+
+fsdp_status fsdp_saver_wait(fsdp_report **out, fsdp_saver *saver, fsdp_error *err)
+{
+    if (out)
+        *out = NULL;
+    if (stage_of(saver) == IDLE)
+        return FSDP_OK;
+    settle(saver);
+    move_to(saver, IDLE);
+    return fsdp_saving_end(out, &saver->saving, saver->status, err);
+}

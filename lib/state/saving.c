@@ -1,0 +1,291 @@
+#include "state/saving.h"
+
+#include "core/abi.h"
+#include "engine/recognise.h"
+#include "state/stream.h"
+
+#include <math.h>
+#include <string.h>
+
+/* How long a new file may take to show on another node. NFS caches a directory for a minute. */
+#define MAX_VISIBILITY_SECONDS 90.0
+
+static bool is_full(const fsdp_saving *s)
+{
+    return s->options.kind == FSDP_KIND_FULL;
+}
+
+static fsdp_status check_request(fsdp_saving *s, const char *path, bool in_background,
+                                 fsdp_error *err)
+{
+    fsdp_status st = fsdp_import(&s->resources, sizeof s->resources, s->options.resources, err);
+
+    s->resources.size = sizeof s->resources;
+    if (st != FSDP_OK)
+        return st;
+    if (!path || !*path)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "the checkpoint's path is empty");
+    if (!fsdp_kind_name(s->options.kind))
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "kind %u is none of full, sharded and local",
+                         (unsigned)s->options.kind);
+    if (is_full(s) && in_background)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                         "a save in the background is sharded or local; for one full file, use "
+                         "fsdp_save or merge it later");
+    s->path = fsdp_arena_string(&s->arena, path);
+    if (!s->path)
+        return fsdp_fail_memory(err);
+    return fsdp_choose_writer(&s->format, NULL, path, !is_full(s), s->options.compression, err);
+}
+
+static fsdp_status agree_on_request(fsdp_saving *s, fsdp_status st, bool in_background)
+{
+    const fsdp_save_options *options = &s->options;
+    fsdp_buf step = {0};
+
+    if (options->step)
+        fsdp_buf_printf(&step, ", step %" PRId64, *options->step);
+    st = fsdp_agree_on(&s->group, st, "%s %s (%s%s, flags %" PRIu64 "%s)",
+                       in_background ? "start saving" : "save", st == FSDP_OK ? s->path : "",
+                       st == FSDP_OK ? fsdp_kind_name(options->kind) : "",
+                       options->compression == FSDP_COMPRESS_ZSTD ? ", zstd" : "", options->flags,
+                       fsdp_buf_string(&step));
+    fsdp_buf_free(&step);
+    return st;
+}
+
+/* A failed save is cleared away before anyone hears of it, and perhaps tries again. */
+static fsdp_status announce(fsdp_saving *s, fsdp_status st, fsdp_buf *payload)
+{
+    if (st != FSDP_OK)
+        fsdp_commit_end(&s->commit);
+    return fsdp_announce(&s->group, st, payload);
+}
+
+static fsdp_status begin_commit(fsdp_saving *s, const fsdp_catalog *own)
+{
+    fsdp_status st = fsdp_collect_values(&s->replicas, &s->group, own);
+    fsdp_buf id = {0};
+
+    if (st == FSDP_OK && s->group.rank == 0) {
+        st = fsdp_commit_begin(&s->commit, s->path, is_full(s) ? NULL : s->format->scheme,
+                               s->options.flags & FSDP_SAVE_OVERWRITE, &s->group.err);
+        fsdp_buf_text(&id, s->commit.id.text);
+    }
+    st = announce(s, st, &id);
+    memcpy(s->target.save_id.text, fsdp_buf_string(&id),
+           id.failed ? 0 : fsdp_min(id.size, FSDP_SAVE_ID_SIZE));
+    fsdp_buf_free(&id);
+    return st;
+}
+
+fsdp_status fsdp_saving_begin(fsdp_saving *s, fsdp_plan *plan, fsdp_comm *comm, const char *path,
+                              const fsdp_state *state, const fsdp_save_options *options,
+                              bool in_background)
+{
+    fsdp_catalog own = {0};
+    fsdp_status st;
+
+    *s = (fsdp_saving){.plan = plan, .replicas = {.plan = plan, .report = &s->report}};
+    st = fsdp_import_options(&s->options, sizeof s->options, options,
+                             FSDP_SAVE_OVERWRITE | FSDP_SAVE_CHECK_REPLICAS, &s->group.err);
+    st = fsdp_group_init(&s->group, comm, s->options.timeout, st);
+    s->replicas.strict = s->options.flags & FSDP_SAVE_CHECK_REPLICAS;
+    if (st == FSDP_OK)
+        st = check_request(s, path, in_background, &s->group.err);
+    if (st == FSDP_OK)
+        st = fsdp_snapshot(&own, state, false, &s->group.err);
+    st = agree_on_request(s, st, in_background);
+    if (st == FSDP_OK)
+        st = fsdp_plan_update(plan, &s->group, &own);
+    if (st == FSDP_OK) {
+        plan->source.catalog.has_step = s->options.step != NULL;
+        plan->source.catalog.step = s->options.step ? *s->options.step : 0;
+        s->report.summary.plan_reused = plan->was_reused;
+        st = begin_commit(s, &own);
+    }
+    fsdp_catalog_free(&own);
+    return st;
+}
+
+static fsdp_status create_sink(fsdp_saving *s, fsdp_error *err)
+{
+    const fsdp_catalog *catalog = &s->plan->source.catalog;
+    const fsdp_layout **layouts =
+        fsdp_arena_alloc(&s->arena, catalog->tensor_count, sizeof(fsdp_layout *));
+    fsdp_status st = FSDP_OK;
+
+    s->crcs = fsdp_arena_alloc(&s->arena, catalog->tensor_count, sizeof *s->crcs);
+    if (!layouts || !s->crcs)
+        return fsdp_fail_memory(err);
+    for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++) {
+        const fsdp_tensor_info *info = &catalog->tensors[i]->info;
+
+        layouts[i] = catalog->tensors[i]->layout;
+        if (is_full(s))
+            st = fsdp_layout_whole(&layouts[i], &s->arena, info->ndim, info->shape, 0, err);
+    }
+    s->target = (fsdp_target){.path = is_full(s) ? fsdp_commit_target(&s->commit) : s->path,
+                              .save_id = s->target.save_id,
+                              .catalog = catalog,
+                              .layouts = layouts,
+                              .kind = s->options.kind,
+                              .world_size = is_full(s) ? 1 : s->group.size,
+                              .first_shard = s->group.rank,
+                              .shard_count = 1,
+                              .compression = s->options.compression,
+                              .report = &s->report};
+    return st == FSDP_OK ? s->format->create(&s->sink, &s->target, err) : st;
+}
+
+fsdp_status fsdp_saving_open(fsdp_saving *s)
+{
+    fsdp_error *err = &s->group.err;
+    fsdp_status st = fsdp_sum_replicas(&s->replica_sums, &s->replicas, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_commit_await(s->path, s->format->scheme, &s->target.save_id,
+                               fmin(s->group.timeout / 2, MAX_VISIBILITY_SECONDS), err);
+    return st == FSDP_OK ? create_sink(s, err) : st;
+}
+
+fsdp_status fsdp_saving_write(fsdp_saving *s, size_t first_item, size_t item_count)
+{
+    fsdp_job job = {
+        .source = &s->plan->source, .sink = s->sink, .resources = &s->resources, .checksum = true};
+    fsdp_status st = fsdp_execute_some(&job, first_item, item_count, &s->group.err);
+
+    s->report.summary.bytes += job.bytes;
+    return st;
+}
+
+fsdp_status fsdp_saving_close(fsdp_saving *s)
+{
+    return s->sink->ops->finish(&s->receipt, s->sink, NULL, &s->group.err);
+}
+
+fsdp_status fsdp_saving_stream(fsdp_saving *s)
+{
+    fsdp_job job = {.resources = &s->resources, .checksum = true};
+    fsdp_status st = fsdp_sum_replicas(&s->replica_sums, &s->replicas, &s->group.err);
+
+    if (st == FSDP_OK && s->group.rank == 0)
+        st = create_sink(s, &s->group.err);
+    job.sink = s->sink;
+    st = fsdp_stream_to_root(&job, &s->group, st, s->plan);
+    s->report.summary.bytes = job.bytes;
+    if (st != FSDP_OK || !s->sink)
+        return st;
+    for (size_t i = 0; i < s->sink->item_count; i++)
+        s->crcs[s->sink->items[i].tensor->id] = s->sink->items[i].crc;
+    return s->sink->ops->finish(&s->receipt, s->sink, s->crcs, &s->group.err);
+}
+
+/* The checksums of this rank's replicas, its shard's receipt, and its share of each tensor's CRC.
+ */
+static void give_account(fsdp_buf *out, const fsdp_saving *s)
+{
+    fsdp_buf_sized(out, s->replica_sums.data, s->replica_sums.size);
+    fsdp_buf_sized(out, s->receipt.data, s->receipt.size);
+    for (size_t i = 0; !is_full(s) && i < s->sink->item_count; i++) {
+        fsdp_buf_u64(out, s->sink->items[i].tensor->id);
+        fsdp_buf_u64(out, s->sink->items[i].crc);
+    }
+}
+
+static fsdp_status take_account(void *context, size_t rank, fsdp_cursor in, fsdp_error *err)
+{
+    fsdp_saving *s = context;
+    size_t sums_size, receipt_size;
+    const char *sums = fsdp_take_sized(&sums_size, &in),
+               *receipt = fsdp_take_sized(&receipt_size, &in);
+
+    fsdp_buf_add(&s->receipts, receipt, receipt_size);
+    while (in.left > 0) {
+        uint64_t id = fsdp_take_u64(&in), crc = fsdp_take_u64(&in);
+
+        if (in.failed || id >= s->plan->source.catalog.tensor_count)
+            return fsdp_fail(err, FSDP_ERR_COMM, "the message from rank %zu is garbled", rank);
+        s->crcs[id] ^= crc;
+    }
+    if (s->receipts.failed)
+        return fsdp_fail_memory(err);
+    return fsdp_compare_replicas(&s->replicas, rank, fsdp_cursor_over(sums, sums_size), err);
+}
+
+/* The outcome is the fingerprint and rank 0's notes, each of which has a name. */
+static fsdp_status publish(fsdp_buf *outcome, fsdp_saving *s, fsdp_error *err)
+{
+    const fsdp_finding *note;
+    fsdp_buf marker = {0};
+    uint64_t fingerprint;
+    fsdp_status st = fsdp_buf_check(&s->report.findings, err);
+
+    fsdp_catalog_fingerprint(&fingerprint, &s->plan->source.catalog, s->crcs);
+    fsdp_buf_u64(outcome, fingerprint);
+    for (size_t i = 0; st == FSDP_OK && (note = fsdp_report_finding(&s->report, i)); i++) {
+        fsdp_buf_u64(outcome, note->type);
+        fsdp_buf_sized(outcome, note->name, strlen(note->name) + 1);
+        fsdp_buf_sized(outcome, note->message, strlen(note->message) + 1);
+    }
+    if (st == FSDP_OK)
+        st = fsdp_buf_check(outcome, err);
+    if (st == FSDP_OK && !is_full(s))
+        st = s->sink->ops->seal(&marker, s->sink, s->crcs, &s->receipts, err);
+    if (st == FSDP_OK)
+        st = fsdp_commit_publish(&s->commit, &marker, err);
+    fsdp_buf_free(&marker);
+    return st;
+}
+
+static void take_outcome(fsdp_saving *s, fsdp_cursor in)
+{
+    s->report.summary.has_fingerprint = true;
+    s->report.summary.fingerprint = fsdp_take_u64(&in);
+    fsdp_report_count(&s->report, &s->plan->source.catalog);
+    while (s->group.rank > 0 && in.left > 0 && !in.failed) {
+        fsdp_finding note = {.type = (fsdp_finding_type)fsdp_take_u64(&in)};
+        const char *message;
+        size_t size;
+
+        note.name = fsdp_take_sized(&size, &in);
+        message = fsdp_take_sized(&size, &in);
+        if (message)
+            fsdp_report_add(&s->report, note, "%s", message);
+    }
+}
+
+fsdp_status fsdp_saving_commit(fsdp_saving *s, fsdp_status mine)
+{
+    fsdp_buf account = {0}, outcome = {0};
+    /* Waiting for the slowest writer is a round of its own: a rank that gives up in it is missed in
+     * the next, before anything is committed. */
+    fsdp_status st =
+        announce(s, fsdp_collect_call(&s->group, mine, "finish saving %s", s->path), NULL);
+
+    if (st != FSDP_OK)
+        return st;
+    give_account(&account, s);
+    st = fsdp_collect(&s->group, FSDP_OK, &account, take_account, s);
+    if (st == FSDP_OK && s->group.rank == 0)
+        st = publish(&outcome, s, &s->group.err);
+    st = announce(s, st, &outcome);
+    if (st == FSDP_OK)
+        take_outcome(s, fsdp_cursor_over(outcome.data, outcome.size));
+    fsdp_buf_free(&account);
+    fsdp_buf_free(&outcome);
+    return st;
+}
+
+fsdp_status fsdp_saving_end(fsdp_report **out, fsdp_saving *s, fsdp_status st, fsdp_error *err)
+{
+    if (s->sink)
+        s->sink->ops->release(s->sink);
+    fsdp_commit_end(&s->commit);
+    fsdp_replicas_free(&s->replicas);
+    fsdp_buf_free(&s->replica_sums);
+    fsdp_buf_free(&s->receipt);
+    fsdp_buf_free(&s->receipts);
+    fsdp_arena_free(&s->arena);
+    return fsdp_report_deliver(out, &s->report, fsdp_group_result(&s->group, st, err), err);
+}
