@@ -11,4 +11,7 @@ extern const fsdp_format fsdp_safetensors_format;
 /* NULL-terminated. The first is the native one. */
 extern const fsdp_format *const fsdp_formats[];
 
+/* For an input that no format recognises: what it seems to be and lacks, or NULL. */
+const char *fsdp_guess_foreign(const fsdp_glance *glance);
+
 #endif

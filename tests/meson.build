@@ -8,9 +8,9 @@ data_argument = '-DTEST_DATA="@0@"'.format(meson.current_source_dir() / 'data')
 support = declare_dependency(
   link_with: static_library(
     'support',
-    files('support/ranks.c', 'support/sample.c', 'support/support.c'),
+    files('support/ranks.c', 'support/sample.c', 'support/support.c', 'support/toy.c'),
     c_args: data_argument,
-    include_directories: public_includes,
+    include_directories: private_includes,
     dependencies: check,
   ),
   include_directories: 'support',
@@ -28,6 +28,7 @@ foreach name : [
   'engine/test_property',
   'formats/test_pickle',
   'state/test_load',
+  'state/test_model',
   'state/test_save',
 ]
   program = executable(
@@ -38,21 +39,32 @@ foreach name : [
   test(name, program, timeout: 600)
 endforeach
 
-foreach name, world_sizes : {'comm/test_mpi': [2, 5]}
+# Each runs at these world sizes. A negative one is run under MPI_THREAD_MULTIPLE.
+foreach name, world_sizes : {
+  'comm/test_mpi': [2, 5],
+  'state/test_dicts': [1, 2, 3, 4, 5],
+  'state/test_memory': [4],
+  'state/test_saver': [1, 2, 3, 4, 5, -2, -5],
+  'state/test_summon': [1, 2, 3, 4, 5],
+}
   if not mpi.found()
     test(name, find_program('sh'), args: ['-c', 'echo "skipped: built without MPI"; exit 77'])
     continue
   endif
   program = executable(
     name.split('/')[1],
-    [name + '.c', 'support/mpi_main.c'],
-    dependencies: [support, fsdp_mpi_dep],
+    [name + '.c', 'support/mpi_main.c', mpi_source],
+    dependencies: [support, internals_dep, mpi],
   )
   foreach size : world_sizes
+    ranks = (size < 0 ? -size : size).to_string()
+    threading = size < 0 ? 'multiple' : 'funneled'
     test(
-      '@0@ on @1@ ranks'.format(name, size),
+      '@0@ on @1@ ranks, @2@'.format(name, ranks, threading),
       find_program('support/mpirun'),
-      args: ['-n', size.to_string(), program],
+      args: ['-n', ranks, program, threading],
+      # Freed memory that the sanitizer holds back would count as growth.
+      env: name == 'state/test_memory' ? ['ASAN_OPTIONS=quarantine_size_mb=0'] : [],
       timeout: 600,
       is_parallel: false,
     )

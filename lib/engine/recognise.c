@@ -55,7 +55,8 @@ static const char *list_formats(fsdp_buf *out, bool writers, bool directory)
 static fsdp_status explain(const fsdp_glance *glance, fsdp_error *err)
 {
     fsdp_buf parent = {0}, known = {0};
-    const char *directory = fsdp_path_parent(&parent, glance->path);
+    const char *directory = fsdp_path_parent(&parent, glance->path),
+               *guess = fsdp_guess_foreign(glance);
     const fsdp_format *around = glance->is_directory ? NULL : fsdp_format_at(directory);
 
     if (around)
@@ -64,6 +65,8 @@ static fsdp_status explain(const fsdp_glance *glance, fsdp_error *err)
             "%s is not a checkpoint by itself; if it is a shard or another part of the %s "
             "checkpoint around it, give the directory %s",
             glance->path, around->name, directory);
+    else if (guess)
+        fsdp_error_set(err, FSDP_ERR_UNSUPPORTED, "%s seems to be %s", glance->path, guess);
     else if (glance->contents.size == 0)
         fsdp_error_set(err, FSDP_ERR_UNSUPPORTED, "%s is an empty %s, not a checkpoint",
                        glance->path, glance->is_directory ? "directory" : "file");

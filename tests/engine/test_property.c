@@ -22,6 +22,7 @@ static void load_rank(fsdp_comm *comm, size_t rank, const void *context)
     const stage *s = context;
 
     sample_load(&s->tensors, comm, s->path.text, s->layout_seed);
+    sample_exchange(&s->tensors, comm, (fsdp_kind)(s->layout_seed % 3), s->layout_seed);
 }
 
 static void check_stage(stage *s, uint64_t *seed)
@@ -62,8 +63,8 @@ static void convert(stage *s, const char *name, size_t world_size, fsdp_compress
 START_TEST(any_layout_reshards_to_any_other)
 {
     uint64_t seed = (uint64_t)_i;
-    stage s = {sample_new(seed, _i % 8 == 0), scratch("saved"), draw(&seed, UINT64_MAX),
-               (fsdp_compression)draw(&seed, 2)};
+    stage s = {sample_new(seed, _i % 8 == 0), scratch(_i % 3 == 0 ? "saved.h5" : "saved"),
+               draw(&seed, UINT64_MAX), (fsdp_compression)draw(&seed, 2)};
 
     run_ranks(1 + draw(&seed, 5), save_rank, &s);
     check_stage(&s, &seed);

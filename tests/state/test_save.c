@@ -134,7 +134,8 @@ static void save_a_union(fsdp_comm *comm, size_t rank, const void *context)
     with("loss", s, fsdp_make_int(s, 50 + (int64_t)rank));
     ASSERT_OK(fsdp_save(&report, comm, scratch("ckpt").text, s, NULL, &err));
     ck_assert_uint_eq(fsdp_report_summary(report)->bytes / sizeof numbers, 2);
-    ck_assert(rank > 0 || find_finding(report, FSDP_FOUND_CONFLICT, "loss"));
+    ck_assert(find_finding(report, FSDP_FOUND_CONFLICT, "loss") &&
+              find_finding(report, FSDP_FOUND_CONFLICT, "small"));
     fsdp_report_free(report);
     save_and_free(comm, s, NULL, FSDP_ERR_EXISTS, "already exists");
 }

@@ -27,7 +27,10 @@ int main(int argc, char **argv)
 {
     int count = 0, provided;
 
-    MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
+    MPI_Init_thread(&argc, &argv,
+                    argc > 1 && strcmp(argv[1], "multiple") == 0 ? MPI_THREAD_MULTIPLE
+                                                                 : MPI_THREAD_FUNNELED,
+                    &provided);
     for (const test_entry *entry = tests; entry->test; entry++) {
         for (int repeat = 0; repeat < entry->repeats; repeat++, count++) {
             if (fsdp_comm_from_mpi(&world, MPI_COMM_WORLD, NULL) != FSDP_OK)

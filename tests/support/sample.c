@@ -201,6 +201,7 @@ void sample_save(const sample *s, fsdp_comm *comm, const char *path, uint64_t la
 {
     fsdp_resources resources = draw_resources(layout_seed);
     fsdp_save_options options = {sizeof options, FSDP_SAVE_OVERWRITE, &resources,
+                                 .kind = strstr(path, ".h5") ? FSDP_KIND_FULL : FSDP_KIND_SHARDED,
                                  .compression = compression};
     holder h = hold(s, comm, layout_seed, true);
     fsdp_report *report;
@@ -219,6 +220,19 @@ void sample_load(const sample *s, fsdp_comm *comm, const char *path, uint64_t la
 
     ASSERT_OK(fsdp_load(NULL, comm, path, h.state, &options, &err));
     check_and_release(&h);
+}
+
+void sample_exchange(const sample *s, fsdp_comm *comm, fsdp_kind kind, uint64_t layout_seed)
+{
+    fsdp_dict_options options = {sizeof options, kind == FSDP_KIND_FULL ? layout_seed % 4 : 0};
+    holder from = hold(s, comm, layout_seed, true), to = hold(s, comm, ~layout_seed, false);
+    fsdp_state *dict;
+
+    ASSERT_OK(fsdp_state_dict(&dict, comm, from.state, kind, &options, &err));
+    ASSERT_OK(fsdp_load_dict(NULL, comm, dict, to.state, NULL, &err));
+    fsdp_state_free(dict);
+    check_and_release(&from);
+    check_and_release(&to);
 }
 
 void sample_check(const sample *s, const char *path)

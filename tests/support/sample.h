@@ -25,12 +25,16 @@ typedef struct {
 sample sample_new(uint64_t seed, bool large);
 void sample_free(sample *s);
 
-/* Collective. The same `layout_seed` on every rank gives one tiling. */
+/* Collective. The same `layout_seed` on every rank gives one tiling. A path that ends in
+ * ".h5" gets a full save. */
 void sample_save(const sample *s, fsdp_comm *comm, const char *path, uint64_t layout_seed,
                  fsdp_compression compression);
 
 /* Collective. Loads into garbage, and checks every byte. */
 void sample_load(const sample *s, fsdp_comm *comm, const char *path, uint64_t layout_seed);
+
+/* Collective. Takes one tiling through a state dict of that kind into another, and checks that. */
+void sample_exchange(const sample *s, fsdp_comm *comm, fsdp_kind kind, uint64_t layout_seed);
 
 /* Checks a stored checkpoint's tensors and fingerprint, and that it verifies. */
 void sample_check(const sample *s, const char *path);

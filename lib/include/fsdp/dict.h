@@ -7,9 +7,10 @@
 
 #include <fsdp/state.h>
 
-#define FSDP_DICT_RANK0_ONLY UINT64_C(1) /* full only: the others get just their per-rank entries \
-                                          */
-#define FSDP_DICT_OFFLOAD UINT64_C(2)    /* copy to host memory, wherever the state lives */
+#define FSDP_DICT_RANK0_ONLY                                                                   \
+    UINT64_C(1)                       /* full only: the others get just their per-rank entries \
+                                       */
+#define FSDP_DICT_OFFLOAD UINT64_C(2) /* copy to host memory, wherever the state lives */
 
 typedef struct fsdp_dict_options {
     size_t size;
