@@ -144,7 +144,8 @@ static void take_step(trainer *t)
     loss = forward_and_backward(t);
     check(t, fsdp_mark(t->unit, FSDP_IDLE, &err));
     check(t, fsdp_clip_grad_norm(&norm, t->comm, t->unit, 2, MAX_NORM, NULL, &err));
-    fsdp_saver_wait_staged(t->saver); /* the last save was copying while we worked */
+    check(t,
+          fsdp_saver_wait_staged(t->saver, &err)); /* the last save was copying while we worked */
     t->step++;
     adam(t);
     if (t->rank == 0 && (t->step == 1 || t->step % SAVE_EVERY == 0))

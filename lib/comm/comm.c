@@ -46,6 +46,14 @@ fsdp_status fsdp_comm_open_channel(fsdp_comm **out, fsdp_comm *comm, fsdp_error 
     return st;
 }
 
+bool fsdp_comm_has_lost(const fsdp_comm *comm)
+{
+    for (size_t rank = 0; rank < comm->world_size; rank++)
+        if (comm->lost[rank] != FSDP_OK)
+            return true;
+    return false;
+}
+
 void fsdp_comm_free(fsdp_comm *comm)
 {
     if (comm && comm->ops.release)

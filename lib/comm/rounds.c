@@ -233,6 +233,13 @@ fsdp_status fsdp_agree(fsdp_group *group, fsdp_status mine)
     return fsdp_announce(group, fsdp_collect(group, mine, NULL, NULL, NULL), NULL);
 }
 
+fsdp_status fsdp_conclude(fsdp_group *group, fsdp_status mine)
+{
+    fsdp_status st = fsdp_agree(group, mine);
+
+    return st == FSDP_OK ? fsdp_agree(group, FSDP_OK) : st;
+}
+
 typedef struct {
     fsdp_cursor ours;
     rank_list others;

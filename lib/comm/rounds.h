@@ -46,6 +46,10 @@ fsdp_status fsdp_announce(fsdp_group *group, fsdp_status verdict, fsdp_buf *payl
 /* A round without payloads. */
 fsdp_status fsdp_agree(fsdp_group *group, fsdp_status mine);
 
+/* The end of a call, after a step that can take long. It is two rounds: a rank that gave up
+ * waiting in the first is missed in the second, so that the others fail with it. */
+fsdp_status fsdp_conclude(fsdp_group *group, fsdp_status mine);
+
 /* fsdp_collect(), for the first round of a call: it checks that all ranks describe the call in the
  * same words, and run the same release. */
 FSDP_PRINTF(3, 4)
@@ -64,6 +68,8 @@ fsdp_status fsdp_group_result(const fsdp_group *group, fsdp_status st, fsdp_erro
 fsdp_status fsdp_send(fsdp_group *group, size_t peer, const void *data, size_t size,
                       fsdp_error *err);
 fsdp_status fsdp_receive(fsdp_group *group, size_t peer, void *data, size_t size, fsdp_error *err);
+
+bool fsdp_comm_has_lost(const fsdp_comm *comm);
 
 /* A comm of the same ranks for another thread; NULL if the transport has none, or is NULL. */
 fsdp_status fsdp_comm_open_channel(fsdp_comm **out, fsdp_comm *comm, fsdp_error *err);

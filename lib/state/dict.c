@@ -25,6 +25,7 @@ static void add_region(builder *b, fsdp_node *node, const fsdp_tensor *planned, 
 
     if (region.count == 0)
         return;
+    held->is_changing = true; /* it may be freed as soon as a lazy save has started */
     region.data = fsdp_state_allocate(b->dict, held->device,
                                       region.count * fsdp_tensor_element_size(planned));
     fsdp_hold_region(b->dict, node, &region);
@@ -101,7 +102,7 @@ static fsdp_node *build(builder *b, const fsdp_node *node, bool wanted);
 
 static fsdp_node *build_children(builder *b, fsdp_node *into, const fsdp_node *node, bool wanted)
 {
-    for (size_t i = 0; i < node->items.count; i++) {
+    for (size_t i = 0; i < fsdp_node_count(node); i++) {
         const fsdp_node *child = node->items.values[i];
 
         if (!node->items.keys)

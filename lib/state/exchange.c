@@ -189,5 +189,5 @@ fsdp_status fsdp_exchange(fsdp_group *group, fsdp_status mine, fsdp_plan *plan,
         meet_everyone(&x);
     fsdp_buf_free(&x.errands);
     mine = fsdp_link_close(&x.link);
-    return st == FSDP_OK ? fsdp_agree(group, mine) : st;
+    return st == FSDP_OK ? fsdp_conclude(group, mine) : st;
 }

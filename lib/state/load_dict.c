@@ -16,7 +16,7 @@ static fsdp_status snapshot_dict(fsdp_catalog *out, const fsdp_state *dict, fsdp
     return st == FSDP_OK ? fsdp_catalog_index(out, err) : st;
 }
 
-static fsdp_status load(fsdp_matching *m, fsdp_group *group, const fsdp_state *dict,
+static fsdp_status load(fsdp_matching m, fsdp_group *group, const fsdp_state *dict,
                         const fsdp_catalog *given)
 {
     fsdp_catalog own = {0};
@@ -25,21 +25,22 @@ static fsdp_status load(fsdp_matching *m, fsdp_group *group, const fsdp_state *d
     /* A rank that has no dict must hear from the others how to view its state. */
     fsdp_status st = fsdp_agree_any(&is_local, group);
 
-    m->own = &own;
-    m->stored = &plan.source.catalog;
+    m.own = &own;
+    m.stored = &plan.source.catalog;
     if (st == FSDP_OK)
         st = fsdp_plan_update(&plan, group, given);
     if (st == FSDP_OK)
         st = fsdp_share_values(&plan, group, given);
     if (st == FSDP_OK)
-        st = fsdp_match_together(m, group, fsdp_snapshot(&own, m->state, is_local, &group->err));
+        st = fsdp_match_together(&m, group, fsdp_snapshot(&own, m.state, is_local, &group->err));
     /* The rivals are compared with memory that has been filled. */
     if (st == FSDP_OK)
-        st = fsdp_exchange(group, FSDP_OK, &plan, &m->wants, false);
+        st = fsdp_exchange(group, FSDP_OK, &plan, &m.wants, false);
     if (st == FSDP_OK)
-        st = fsdp_exchange(group, FSDP_OK, &plan, &m->rivals, true);
+        st = fsdp_exchange(group, FSDP_OK, &plan, &m.rivals, true);
     if (st == FSDP_OK)
-        st = fsdp_match_finish(m, group, FSDP_OK);
+        st = fsdp_match_finish(&m, group, FSDP_OK);
+    fsdp_matching_free(&m);
     fsdp_plan_free(&plan);
     fsdp_catalog_free(&own);
     return st;
@@ -67,8 +68,7 @@ fsdp_status fsdp_load_dict(fsdp_report **out, fsdp_comm *comm, const fsdp_state 
         st = snapshot_dict(&given, dict, &group.err);
     st = fsdp_agree_on(&group, st, "load a state dict (flags %" PRIu64 ")", opts.flags);
     if (st == FSDP_OK)
-        st = load(&matching, &group, dict, &given);
-    fsdp_matching_free(&matching);
+        st = load(matching, &group, dict, &given);
     fsdp_catalog_free(&given);
     return fsdp_report_deliver(out, &report, fsdp_group_result(&group, st, err), err);
 }

@@ -270,10 +270,7 @@ fsdp_status fsdp_match_finish(fsdp_matching *matching, fsdp_group *group, fsdp_s
          i++)
         mine =
             fsdp_device_zero(paddings[i].data, paddings[i].device, paddings[i].size, &group->err);
-    st = fsdp_agree(group, mine);
-    /* That round waited for the slowest rank. One that gave up in it is missed in this one. */
-    if (st == FSDP_OK)
-        st = fsdp_agree(group, FSDP_OK);
+    st = fsdp_conclude(group, mine);
     for (size_t i = 0; st == FSDP_OK && i < matching->assignments.size / sizeof *assignments; i++)
         fsdp_value_assign(assignments[i].target, assignments[i].value);
     return st;

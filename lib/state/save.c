@@ -3,8 +3,10 @@
 
 static fsdp_status write_shard(fsdp_saving *s)
 {
-    fsdp_status st = fsdp_saving_open(s);
+    fsdp_status st = fsdp_saving_sum_replicas(s);
 
+    if (st == FSDP_OK)
+        st = fsdp_saving_open(s);
     if (st == FSDP_OK)
         st = fsdp_saving_write(s, 0, s->sink->item_count);
     return st == FSDP_OK ? fsdp_saving_close(s) : st;

@@ -100,12 +100,19 @@ static void *work(void *context)
     fsdp_saver *saver = context;
     fsdp_saving *s = &saver->saving;
     fsdp_status st = saver->status;
+    bool all_staged = false;
     size_t unstaged = 0;
 
     if (st == FSDP_OK)
+        st = fsdp_saving_sum_replicas(s);
+    if (st == FSDP_OK)
+        st = fsdp_stage(&all_staged, s, &saver->pool);
+    if (all_staged) /* then the trainer never waits for the filesystem */
+        move_to(saver, WRITING);
+    if (st == FSDP_OK)
         st = fsdp_saving_open(s);
     if (st == FSDP_OK)
-        st = fsdp_stage(&unstaged, s, &saver->pool);
+        st = fsdp_unstaged_first(&unstaged, s);
     if (st == FSDP_OK && unstaged > 0)
         st = fsdp_saving_write(s, 0, unstaged);
     move_to(saver, WRITING);
@@ -129,6 +136,22 @@ static void settle(fsdp_saver *saver)
     move_to(saver, ENDED);
 }
 
+/* A channel that has timed out on any rank is spent. */
+static fsdp_status renew_channel(fsdp_saver *saver, fsdp_group *group)
+{
+    bool is_spent = fsdp_comm_has_lost(saver->channel);
+    fsdp_status st = fsdp_agree_any(&is_spent, group);
+    fsdp_comm *fresh = NULL;
+
+    if (st != FSDP_OK || !is_spent)
+        return st;
+    st = fsdp_agree(group, fsdp_comm_open_channel(&fresh, saver->comm, &group->err));
+    fsdp_comm_free(st == FSDP_OK ? saver->channel : fresh);
+    if (st == FSDP_OK)
+        saver->channel = fresh;
+    return st;
+}
+
 fsdp_status fsdp_saver_start(fsdp_saver *saver, const char *path, const fsdp_state *state,
                              const fsdp_save_options *options, fsdp_error *err)
 {
@@ -140,6 +163,8 @@ fsdp_status fsdp_saver_start(fsdp_saver *saver, const char *path, const fsdp_sta
         return st;
     }
     st = fsdp_saving_begin(s, &saver->plan, saver->comm, path, state, options, true);
+    if (st == FSDP_OK && saver->channel)
+        st = renew_channel(saver, &s->group);
     if (st != FSDP_OK)
         return fsdp_saving_end(NULL, s, st, err);
 
@@ -152,17 +177,19 @@ fsdp_status fsdp_saver_start(fsdp_saver *saver, const char *path, const fsdp_sta
     saver->has_thread = fsdp_thread_start(&saver->thread, work, saver);
     if (!saver->has_thread)
         work(saver);
-    if (!saver->is_lazy)
-        fsdp_saver_wait_staged(saver);
-    return FSDP_OK;
+    return saver->is_lazy ? FSDP_OK : fsdp_saver_wait_staged(saver, err);
 }
 
-void fsdp_saver_wait_staged(fsdp_saver *saver)
+fsdp_status fsdp_saver_wait_staged(fsdp_saver *saver, fsdp_error *err)
 {
+    if (!saver)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "the saver is NULL");
+
     pthread_mutex_lock(&saver->lock);
     while (saver->stage == STAGING)
         pthread_cond_wait(&saver->moved_on, &saver->lock);
     pthread_mutex_unlock(&saver->lock);
+    return FSDP_OK;
 }
 
 fsdp_status fsdp_saver_test(bool *done, fsdp_saver *saver, fsdp_error *err)
@@ -176,7 +203,7 @@ fsdp_status fsdp_saver_test(bool *done, fsdp_saver *saver, fsdp_error *err)
     if (*done)
         return FSDP_OK;
     st = fsdp_group_init(&group, saver->comm, saver->timeout, FSDP_OK);
-    st = fsdp_agree_on(&group, st, "test the save of %s", saver->saving.path);
+    st = fsdp_agree_on(&group, st, "test the save of %s", saver->saving.name);
     if (st == FSDP_OK)
         st = fsdp_agree_any(&busy, &group);
     *done = st == FSDP_OK && !busy;

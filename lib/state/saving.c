@@ -4,8 +4,11 @@
 #include "engine/recognise.h"
 #include "state/stream.h"
 
+#include <errno.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* How long a new file may take to show on another node. NFS caches a directory for a minute. */
 #define MAX_VISIBILITY_SECONDS 90.0
@@ -13,6 +16,21 @@
 static bool is_full(const fsdp_saving *s)
 {
     return s->options.kind == FSDP_KIND_FULL;
+}
+
+/* The trainer may change its directory while we write. */
+static fsdp_status make_absolute(fsdp_saving *s, fsdp_error *err)
+{
+    char *directory = getcwd(NULL, 0);
+    fsdp_buf joined = {0};
+
+    if (!directory)
+        return fsdp_fail_errno(err, errno, "cannot find the current directory");
+    fsdp_path_join(&joined, directory, s->name);
+    s->path = joined.failed ? NULL : fsdp_arena_string(&s->arena, joined.data);
+    fsdp_buf_free(&joined);
+    free(directory);
+    return s->path ? FSDP_OK : fsdp_fail_memory(err);
 }
 
 static fsdp_status check_request(fsdp_saving *s, const char *path, bool in_background,
@@ -32,10 +50,13 @@ static fsdp_status check_request(fsdp_saving *s, const char *path, bool in_backg
         return fsdp_fail(err, FSDP_ERR_ARGUMENT,
                          "a save in the background is sharded or local; for one full file, use "
                          "fsdp_save or merge it later");
-    s->path = fsdp_arena_string(&s->arena, path);
-    if (!s->path)
+    s->path = s->name = fsdp_arena_string(&s->arena, path);
+    if (!s->name)
         return fsdp_fail_memory(err);
-    return fsdp_choose_writer(&s->format, NULL, path, !is_full(s), s->options.compression, err);
+    st = in_background && *path != '/' ? make_absolute(s, err) : FSDP_OK;
+    return st == FSDP_OK ? fsdp_choose_writer(&s->format, NULL, path, !is_full(s),
+                                              s->options.compression, err)
+                         : st;
 }
 
 static fsdp_status agree_on_request(fsdp_saving *s, fsdp_status st, bool in_background)
@@ -46,7 +67,7 @@ static fsdp_status agree_on_request(fsdp_saving *s, fsdp_status st, bool in_back
     if (options->step)
         fsdp_buf_printf(&step, ", step %" PRId64, *options->step);
     st = fsdp_agree_on(&s->group, st, "%s %s (%s%s, flags %" PRIu64 "%s)",
-                       in_background ? "start saving" : "save", st == FSDP_OK ? s->path : "",
+                       in_background ? "start saving" : "save", st == FSDP_OK ? s->name : "",
                        st == FSDP_OK ? fsdp_kind_name(options->kind) : "",
                        options->compression == FSDP_COMPRESS_ZSTD ? ", zstd" : "", options->flags,
                        fsdp_buf_string(&step));
@@ -93,6 +114,10 @@ fsdp_status fsdp_saving_begin(fsdp_saving *s, fsdp_plan *plan, fsdp_comm *comm, 
     s->replicas.strict = s->options.flags & FSDP_SAVE_CHECK_REPLICAS;
     if (st == FSDP_OK)
         st = check_request(s, path, in_background, &s->group.err);
+    if (st == FSDP_OK && state && state->is_local)
+        st = fsdp_fail(&s->group.err, FSDP_ERR_ARGUMENT,
+                       "a local state dict would be stored without its parameters' names; save the "
+                       "state itself, as FSDP_KIND_LOCAL");
     if (st == FSDP_OK)
         st = fsdp_snapshot(&own, state, false, &s->group.err);
     st = agree_on_request(s, st, in_background);
@@ -138,14 +163,17 @@ static fsdp_status create_sink(fsdp_saving *s, fsdp_error *err)
     return st == FSDP_OK ? s->format->create(&s->sink, &s->target, err) : st;
 }
 
+fsdp_status fsdp_saving_sum_replicas(fsdp_saving *s)
+{
+    return fsdp_sum_replicas(&s->replica_sums, &s->replicas, &s->group.err);
+}
+
 fsdp_status fsdp_saving_open(fsdp_saving *s)
 {
     fsdp_error *err = &s->group.err;
-    fsdp_status st = fsdp_sum_replicas(&s->replica_sums, &s->replicas, err);
+    fsdp_status st = fsdp_commit_await(s->path, s->format->scheme, &s->target.save_id,
+                                       fmin(s->group.timeout / 2, MAX_VISIBILITY_SECONDS), err);
 
-    if (st == FSDP_OK)
-        st = fsdp_commit_await(s->path, s->format->scheme, &s->target.save_id,
-                               fmin(s->group.timeout / 2, MAX_VISIBILITY_SECONDS), err);
     return st == FSDP_OK ? create_sink(s, err) : st;
 }
 
@@ -167,7 +195,7 @@ fsdp_status fsdp_saving_close(fsdp_saving *s)
 fsdp_status fsdp_saving_stream(fsdp_saving *s)
 {
     fsdp_job job = {.resources = &s->resources, .checksum = true};
-    fsdp_status st = fsdp_sum_replicas(&s->replica_sums, &s->replicas, &s->group.err);
+    fsdp_status st = fsdp_saving_sum_replicas(s);
 
     if (st == FSDP_OK && s->group.rank == 0)
         st = create_sink(s, &s->group.err);
@@ -261,7 +289,7 @@ fsdp_status fsdp_saving_commit(fsdp_saving *s, fsdp_status mine)
     /* Waiting for the slowest writer is a round of its own: a rank that gives up in it is missed in
      * the next, before anything is committed. */
     fsdp_status st =
-        announce(s, fsdp_collect_call(&s->group, mine, "finish saving %s", s->path), NULL);
+        announce(s, fsdp_collect_call(&s->group, mine, "finish saving %s", s->name), NULL);
 
     if (st != FSDP_OK)
         return st;

@@ -1,13 +1,14 @@
 /* The steps of a collective save, for fsdp_save() to take in a row and a saver to spread out.
  *
- *   fsdp_saving_begin()    collective: agree, plan, collect the values, begin the commit
- *   fsdp_saving_open()     local: checksum the replicas, and create this rank's shard
- *   fsdp_saving_write()    local: write some of the sink's items
- *   fsdp_saving_close()    local: make the shard durable
- *   fsdp_saving_commit()   collective: hear how each rank fared, and commit
- *   fsdp_saving_end()      local, in any case
+ *   fsdp_saving_begin()          collective: agree, plan, collect the values, begin the commit
+ *   fsdp_saving_sum_replicas()   local: checksum the copies that are to be compared
+ *   fsdp_saving_open()           local: create this rank's shard
+ *   fsdp_saving_write()          local: write some of the sink's items
+ *   fsdp_saving_close()          local: make the shard durable
+ *   fsdp_saving_commit()         collective: hear how each rank fared, and commit
+ *   fsdp_saving_end()            local, in any case
  *
- * A full save has fsdp_saving_stream() in place of the three local steps. Errors are in the group.
+ * A full save has fsdp_saving_stream() in place of the four local steps. Errors are in the group.
  * Only rank 0 ever deletes: a rank that has lost touch cannot know that the commit failed. */
 #ifndef FSDP_STATE_SAVING_H
 #define FSDP_STATE_SAVING_H
@@ -19,6 +20,7 @@ typedef struct fsdp_saving {
     fsdp_group group;
     fsdp_plan *plan;
     fsdp_arena arena;
+    const char *name; /* the path as it was given */
     const char *path;
     fsdp_save_options options;
     fsdp_resources resources;
@@ -40,6 +42,7 @@ typedef struct fsdp_saving {
 fsdp_status fsdp_saving_begin(fsdp_saving *s, fsdp_plan *plan, fsdp_comm *comm, const char *path,
                               const fsdp_state *state, const fsdp_save_options *options,
                               bool in_background);
+fsdp_status fsdp_saving_sum_replicas(fsdp_saving *s);
 fsdp_status fsdp_saving_open(fsdp_saving *s);
 fsdp_status fsdp_saving_write(fsdp_saving *s, size_t first_item, size_t item_count);
 fsdp_status fsdp_saving_close(fsdp_saving *s);

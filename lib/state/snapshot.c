@@ -1,5 +1,7 @@
 #include "state/snapshot.h"
 
+#include "core/json.h"
+#include "core/repr.h"
 #include "state/variables.h"
 
 typedef struct {
@@ -7,8 +9,24 @@ typedef struct {
     const fsdp_view_of *views;
     bool local;
     fsdp_tensor **copies; /* by the id in the state */
+    fsdp_buf name;
+    size_t view_name_size; /* how much of `name` leads to the model or optimizer in hand, if any */
     fsdp_buf records, pieces;
 } copier;
+
+/* A model names its units as if it were alone in the state. */
+static bool qualify_unit(copier *c, fsdp_tensor_info *info)
+{
+    fsdp_buf text = {0};
+
+    if (!info->unit || c->view_name_size == 0 ||
+        !fsdp_json_is_text(c->name.data, c->view_name_size))
+        return true;
+    fsdp_buf_printf(&text, "%.*s.%s", (int)c->view_name_size, c->name.data, info->unit);
+    info->unit = text.failed ? NULL : fsdp_arena_string(c->arena, text.data);
+    fsdp_buf_free(&text);
+    return info->unit != NULL;
+}
 
 static fsdp_status copy_tensor(fsdp_node **out, copier *c, const fsdp_tensor *tensor, bool per_rank,
                                fsdp_error *err)
@@ -17,7 +35,7 @@ static fsdp_status copy_tensor(fsdp_node **out, copier *c, const fsdp_tensor *te
 
     if (!*copy) {
         *copy = fsdp_arena_copy(c->arena, tensor, sizeof *tensor);
-        if (!*copy)
+        if (!*copy || !qualify_unit(c, &(*copy)->info))
             return fsdp_fail_memory(err);
         if (per_rank)
             (*copy)->info.placement = FSDP_PER_RANK;
@@ -26,6 +44,46 @@ static fsdp_status copy_tensor(fsdp_node **out, copier *c, const fsdp_tensor *te
         return fsdp_fail(err, FSDP_ERR_ARGUMENT, "a %s is both inside and outside a per-rank entry",
                          fsdp_show_tensor(tensor).text);
     return fsdp_node_made(out, fsdp_node_new_tensor(c->arena, *copy), err);
+}
+
+static fsdp_status copy_node(fsdp_node **out, copier *c, fsdp_node *node, bool per_rank,
+                             fsdp_error *err);
+
+/* Copies the children from `first` on, but none under a key that `copy` has already. */
+static fsdp_status copy_children(fsdp_node *copy, copier *c, const fsdp_node *node, size_t first,
+                                 bool per_rank, fsdp_error *err)
+{
+    fsdp_status st = FSDP_OK;
+
+    for (size_t i = first; st == FSDP_OK && i < node->items.count; i++) {
+        fsdp_node *key = node->items.keys ? node->items.keys[i] : NULL, *child = NULL;
+        size_t before;
+
+        if (key && fsdp_dict_get(copy, key))
+            continue;
+        before = fsdp_name_enter(&c->name, node, i, c->name.size == 0);
+        st = copy_node(&child, c, node->items.values[i],
+                       per_rank || node->type == FSDP_NODE_PER_RANK, err);
+        c->name.size = before;
+        if (st == FSDP_OK && !fsdp_node_add(c->arena, copy, key, child))
+            st = fsdp_fail_memory(err);
+    }
+    return st;
+}
+
+static fsdp_status copy_view(fsdp_node *copy, copier *c, const fsdp_view_of *view, bool per_rank,
+                             fsdp_error *err)
+{
+    size_t outer = c->view_name_size;
+    fsdp_status st = view->check(view, err);
+
+    c->view_name_size = c->name.size;
+    if (st == FSDP_OK && c->local)
+        st = copy_children(copy, c, view->local, 0, per_rank, err);
+    if (st == FSDP_OK)
+        st = copy_children(copy, c, view->node, c->local ? view->own_count : 0, per_rank, err);
+    c->view_name_size = outer;
+    return st;
 }
 
 static fsdp_status copy_node(fsdp_node **out, copier *c, fsdp_node *node, bool per_rank,
@@ -40,28 +98,13 @@ static fsdp_status copy_node(fsdp_node **out, copier *c, fsdp_node *node, bool p
         fsdp_value_refresh(node);
         return FSDP_OK;
     }
-    for (const fsdp_view_of *view = c->views; view; view = view->next) {
-        if (view->node != node)
-            continue;
-        st = view->check(view, err);
-        if (st != FSDP_OK)
-            return st;
-        if (c->local)
-            return copy_node(out, c, view->local, per_rank, err);
-    }
     if (per_rank && node->type == FSDP_NODE_PER_RANK)
         return fsdp_fail(err, FSDP_ERR_ARGUMENT, "one per-rank entry is inside another");
     st = fsdp_node_made(out, fsdp_node_new(c->arena, node->type), err);
-    for (size_t i = 0; st == FSDP_OK && i < node->items.count; i++) {
-        fsdp_node *child = NULL;
-
-        st = copy_node(&child, c, node->items.values[i],
-                       per_rank || node->type == FSDP_NODE_PER_RANK, err);
-        if (st == FSDP_OK &&
-            !fsdp_node_add(c->arena, *out, node->items.keys ? node->items.keys[i] : NULL, child))
-            st = fsdp_fail_memory(err);
-    }
-    return st;
+    for (const fsdp_view_of *view = c->views; st == FSDP_OK && view; view = view->next)
+        if (view->node == node)
+            return copy_view(*out, c, view, per_rank, err);
+    return st == FSDP_OK ? copy_children(*out, c, node, 0, per_rank, err) : st;
 }
 
 static fsdp_status check_region(const fsdp_tensor *tensor, const fsdp_region *region,
@@ -114,17 +157,19 @@ static fsdp_status lay_out(copier *c, fsdp_tensor *tensor, fsdp_error *err)
 
 fsdp_status fsdp_snapshot(fsdp_catalog *out, const fsdp_state *state, bool local, fsdp_error *err)
 {
-    copier c = {.arena = &out->arena, .views = state ? state->views : NULL, .local = local};
+    copier c = {.arena = &out->arena, .local = local};
     fsdp_status st = fsdp_state_check(state, err);
 
     if (st != FSDP_OK)
         return st;
+    c.views = state->views;
     c.copies = fsdp_arena_alloc(c.arena, state->tensor_count, sizeof(fsdp_tensor *));
     st = c.copies ? copy_node(&out->root, &c, state->root, false, err) : fsdp_fail_memory(err);
     if (st == FSDP_OK)
         st = fsdp_catalog_index(out, err);
     for (size_t i = 0; st == FSDP_OK && i < out->tensor_count; i++)
         st = lay_out(&c, out->tensors[i], err);
+    fsdp_buf_free(&c.name);
     fsdp_buf_free(&c.records);
     fsdp_buf_free(&c.pieces);
     return st;

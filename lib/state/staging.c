@@ -32,46 +32,44 @@ fsdp_status fsdp_stage_changing(fsdp_saving *s)
     return st;
 }
 
-/* Whether it has yet to be staged: it is this rank's to write, and in the trainer's memory. */
-static bool needs_staging(const fsdp_saving *s, const fsdp_tensor *tensor,
-                          const fsdp_own_piece *piece)
+static bool is_ours_to_write(const fsdp_saving *s, const fsdp_tensor *tensor,
+                             const fsdp_own_piece *piece)
 {
-    return !fsdp_own_of(tensor)->is_copy &&
-           fsdp_layout_file(tensor->layout, piece->piece) == s->group.rank;
+    return fsdp_layout_file(tensor->layout, piece->piece) == s->group.rank;
 }
 
-static uint64_t staged_size(const fsdp_saving *s, const fsdp_tensor *tensor)
+/* One piece on its way into the pool. */
+typedef struct {
+    fsdp_region region;
+    const fsdp_tensor *tensor;
+    fsdp_own_piece *piece;
+    size_t offset; /* in the pool */
+} move;
+
+/* Adds the tensor's moves if they fit under `limit`, and returns how much of the pool is then used.
+ */
+static size_t plan_moves(fsdp_buf *moves, const fsdp_saving *s, const fsdp_tensor *tensor,
+                         size_t used, size_t limit)
 {
-    const fsdp_own *own = fsdp_own_of(tensor);
-    uint64_t size = 0;
+    fsdp_own *own = fsdp_own_of(tensor);
+    size_t before = moves->size, end = used;
 
-    for (size_t i = 0; i < own->count; i++)
-        if (needs_staging(s, tensor, &own->pieces[i]))
-            size += bytes_of(tensor, &own->pieces[i]);
-    return size;
-}
+    for (size_t i = 0; !own->is_copy && i < own->count; i++) {
+        move m = {.region.box = fsdp_layout_box(tensor->layout, own->pieces[i].piece),
+                  .tensor = tensor,
+                  .piece = &own->pieces[i],
+                  .offset = end};
 
-/* Both groups keep their order, which is that of the file. Returns the bytes to stage. */
-static uint64_t choose_items(size_t *unstaged, fsdp_item *spare, const fsdp_saving *s,
-                             uint64_t limit)
-{
-    fsdp_sink *sink = s->sink;
-    uint64_t total = 0;
-    size_t chosen = 0;
-
-    *unstaged = 0;
-    for (size_t i = 0; i < sink->item_count; i++) {
-        uint64_t size = staged_size(s, sink->items[i].tensor);
-
-        if (size <= limit - total) {
-            spare[chosen++] = sink->items[i];
-            total += size;
-        } else {
-            sink->items[(*unstaged)++] = sink->items[i];
-        }
+        if (!is_ours_to_write(s, tensor, m.piece))
+            continue;
+        m.region.count = fsdp_box_volume(&m.region.box);
+        fsdp_buf_add(moves, &m, sizeof m);
+        end += bytes_of(tensor, m.piece);
     }
-    memcpy(sink->items + *unstaged, spare, chosen * sizeof *spare);
-    return total;
+    own->is_copy = end <= limit;
+    if (!own->is_copy)
+        moves->size = before;
+    return own->is_copy ? end : used;
 }
 
 static fsdp_status grow(fsdp_pool *pool, size_t size, fsdp_error *err)
@@ -88,62 +86,64 @@ static fsdp_status grow(fsdp_pool *pool, size_t size, fsdp_error *err)
     return FSDP_OK;
 }
 
-/* One piece on its way into the pool. */
-typedef struct {
-    fsdp_region region;
-    fsdp_own_piece *piece;
-} move;
-
-static void plan_moves(fsdp_buf *wants, fsdp_saving *s, size_t first_item, char *room)
-{
-    for (size_t i = first_item; i < s->sink->item_count; i++) {
-        const fsdp_tensor *tensor = s->sink->items[i].tensor;
-        fsdp_own *own = fsdp_own_of(tensor);
-
-        for (fsdp_own_piece *piece = own->pieces; piece && piece < own->pieces + own->count;
-             piece++) {
-            move m = {
-                .region = {.box = fsdp_layout_box(tensor->layout, piece->piece), .data = room},
-                .piece = piece};
-            fsdp_want want = {.tensor = tensor};
-
-            if (!needs_staging(s, tensor, piece))
-                continue;
-            m.region.count = fsdp_box_volume(&m.region.box);
-            want.region = fsdp_arena_copy(&s->arena, &m, sizeof m);
-            wants->failed |= !want.region;
-            fsdp_buf_add(wants, &want, sizeof want);
-            room += bytes_of(tensor, piece);
-        }
-    }
-}
-
-fsdp_status fsdp_stage(size_t *unstaged, fsdp_saving *s, fsdp_pool *pool)
+static fsdp_status make_moves(fsdp_saving *s, move *moves, size_t count, char *pool,
+                              fsdp_error *err)
 {
     fsdp_resources quiet = {
         .size = sizeof quiet, .memory = s->resources.memory, .threads = s->resources.threads};
     fsdp_job job = {.source = &s->plan->source, .resources = &quiet};
-    fsdp_item *spare = fsdp_arena_alloc(&s->arena, s->sink->item_count, sizeof *spare);
-    fsdp_error *err = &s->group.err;
-    fsdp_status st = spare ? grow(pool, choose_items(unstaged, spare, s, pool->limit), err)
-                           : fsdp_fail_memory(err);
-    fsdp_buf list = {0};
-    fsdp_want *wants;
-    size_t count;
+    fsdp_want *wants = fsdp_arena_alloc(&s->arena, count, sizeof *wants);
+    fsdp_status st;
 
-    if (st != FSDP_OK)
-        return st;
-    plan_moves(&list, s, *unstaged, pool->data);
-    wants = (fsdp_want *)list.data;
-    count = list.size / sizeof *wants;
-    st = list.failed ? fsdp_fail_memory(err) : fsdp_fill(&job, wants, count, err);
-    for (size_t i = 0; st == FSDP_OK && i < count; i++) {
-        const move *m = (const move *)wants[i].region;
-
-        m->piece->device = NULL;
-        m->piece->data = m->region.data;
+    if (!wants)
+        return fsdp_fail_memory(err);
+    for (size_t i = 0; i < count; i++) {
+        moves[i].region.data = pool + moves[i].offset;
+        wants[i] = (fsdp_want){.tensor = moves[i].tensor, .region = &moves[i].region};
     }
+    st = fsdp_fill(&job, wants, count, err);
+    for (size_t i = 0; i < count; i++)
+        *moves[i].piece = (fsdp_own_piece){moves[i].piece->piece, NULL, moves[i].region.data};
     s->report.summary.staged_bytes = job.bytes;
-    fsdp_buf_free(&list);
     return st;
+}
+
+fsdp_status fsdp_stage(bool *all, fsdp_saving *s, fsdp_pool *pool)
+{
+    const fsdp_catalog *planned = &s->plan->source.catalog;
+    fsdp_error *err = &s->group.err;
+    fsdp_buf moves = {0};
+    size_t used = 0;
+    fsdp_status st;
+
+    *all = true;
+    for (size_t id = 0; id < planned->tensor_count; id++) {
+        used = plan_moves(&moves, s, planned->tensors[id], used, pool->limit);
+        *all &= fsdp_own_of(planned->tensors[id])->is_copy;
+    }
+    st = moves.failed ? fsdp_fail_memory(err) : grow(pool, used, err);
+    if (st == FSDP_OK)
+        st = make_moves(s, (move *)moves.data, moves.size / sizeof(move), pool->data, err);
+    fsdp_buf_free(&moves);
+    return st;
+}
+
+/* Both groups keep their order, which is that of the file. */
+fsdp_status fsdp_unstaged_first(size_t *count, fsdp_saving *s)
+{
+    fsdp_sink *sink = s->sink;
+    fsdp_item *staged = fsdp_arena_alloc(&s->arena, sink->item_count, sizeof *staged);
+    size_t staged_count = 0;
+
+    *count = 0;
+    if (!staged)
+        return fsdp_fail_memory(&s->group.err);
+    for (size_t i = 0; i < sink->item_count; i++) {
+        if (fsdp_own_of(sink->items[i].tensor)->is_copy)
+            staged[staged_count++] = sink->items[i];
+        else
+            sink->items[(*count)++] = sink->items[i];
+    }
+    memcpy(sink->items + *count, staged, staged_count * sizeof *staged);
+    return FSDP_OK;
 }

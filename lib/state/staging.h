@@ -13,8 +13,10 @@ typedef struct fsdp_pool {
 /* Copies the tensors that may change before a lazy save has staged. They are outside the pool. */
 fsdp_status fsdp_stage_changing(fsdp_saving *s);
 
-/* Copies as many of the sink's items as fit the pool, and moves the others to its front.
- * *unstaged is how many those are. */
-fsdp_status fsdp_stage(size_t *unstaged, fsdp_saving *s, fsdp_pool *pool);
+/* Copies as many of the tensors that this rank writes as fit the pool. *all says if that is all. */
+fsdp_status fsdp_stage(bool *all, fsdp_saving *s, fsdp_pool *pool);
+
+/* Moves the sink's items that were not staged to its front, and says how many those are. */
+fsdp_status fsdp_unstaged_first(size_t *count, fsdp_saving *s);
 
 #endif

@@ -32,6 +32,7 @@ typedef struct fsdp_stretch {
 typedef struct fsdp_view_of {
     const fsdp_node *node;
     fsdp_node *local; /* what takes its place in a local state dict */
+    size_t own_count; /* children after these may be the trainer's additions, which that keeps */
     /* Whether its memory may be used now. */
     fsdp_status (*check)(const struct fsdp_view_of *view, fsdp_error *err);
     struct fsdp_view_of *next;

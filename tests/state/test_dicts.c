@@ -97,7 +97,7 @@ static void check_dict(fsdp_state *dict, const toy *t, fsdp_kind kind, uint64_t 
         check_tensors(dict, t, kind, VALUE, flags & FSDP_DICT_OFFLOAD);
         check_tensors(dict, t, kind, MOMENT, flags & FSDP_DICT_OFFLOAD);
         ck_assert_uint_eq(fsdp_node_count(section(dict, VALUE)),
-                          kind == FSDP_KIND_LOCAL ? PARAMS - 2 : PARAMS + 1);
+                          kind == FSDP_KIND_LOCAL ? PARAMS - 2 + FLAT_UNITS : PARAMS + 1);
         ck_assert_str_eq(groups, "{'params': ['embed.weight', 'bias'], 'betas': (0.9, 0.999)}");
         ck_assert(fsdp_node_tensor(tensor_in(dict, "head.weight", VALUE)) ==
                   fsdp_node_tensor(tensor_in(dict, "embed.weight", VALUE)));
@@ -188,9 +188,9 @@ START_TEST(every_kind_of_save_is_the_reference_and_loads_under_another_strategy)
         ck_assert_uint_eq(fsdp_checkpoint_describe(checkpoint)->file_count,
                           kind == FSDP_KIND_FULL ? 1 : world_size);
         frozen = fsdp_node_tensor(fsdp_checkpoint_find(checkpoint, "model.embed.frozen")->node);
-        ck_assert(kind == FSDP_KIND_LOCAL
-                      ? strcmp(frozen->unit, "embed._flat_param") == 0 && frozen->unit_offset == 28
-                      : !frozen->unit);
+        ck_assert(kind == FSDP_KIND_LOCAL ? strcmp(frozen->unit, "model.embed._flat_param") == 0 &&
+                                                frozen->unit_offset == 28
+                                          : !frozen->unit);
         fsdp_close(checkpoint);
         toy_spoil(other);
         ASSERT_OK(fsdp_load(NULL, world, scratch(names[kind]).text, other->state, NULL, &err));

@@ -164,6 +164,83 @@ START_TEST(a_variable_or_a_group_takes_only_what_fits)
 }
 END_TEST
 
+typedef struct {
+    fsdp_model *model;
+    fsdp_module *root, *unit;
+    fsdp_state *state;
+    float data[3], slot[3];
+    int64_t extra;
+} pair;
+
+/* A flat unit of two parameters, the second frozen, under a root that has none. */
+static void make_pair(pair *p, const char *first, const char *second)
+{
+    fsdp_state *s = p->state = fsdp_state_new();
+    fsdp_node *model;
+
+    p->model = fsdp_model_new(NULL);
+    p->root = fsdp_add_module(p->model, NULL, NULL);
+    p->unit = fsdp_add_unit(p->model, p->root, "u", NULL);
+    fsdp_add_param(p->model, p->unit, first, FSDP_FLOAT32, 1, DIMS(2), 0);
+    fsdp_add_param(p->model, p->unit, second, FSDP_FLOAT32, 1, DIMS(1), FSDP_PARAM_FROZEN);
+    fsdp_bind_unit(p->model, p->unit, p->data, NULL);
+    model = fsdp_put(s, fsdp_state_root(s), "model", fsdp_make_model(s, p->root));
+    fsdp_put(s, model, "_extra_state", fsdp_make_int_variable(s, &p->extra));
+    fsdp_add_flat_slot(s, fsdp_put(s, fsdp_state_root(s), "optim", fsdp_make_optimizer(s, p->root)),
+                       p->unit, "momentum_buffer", FSDP_FLOAT32, p->slot);
+}
+
+static void free_pair(pair *p)
+{
+    fsdp_state_free(p->state);
+    fsdp_model_free(p->model);
+}
+
+START_TEST(a_local_dict_keeps_additions_and_fits_only_its_own_layout)
+{
+    pair from = {.data = {1, 2, 3}, .slot = {4, 5, NAN}, .extra = 6},
+         same = {.slot = {NAN, NAN, NAN}}, swapped = {0};
+    fsdp_state *dict;
+
+    make_pair(&from, "w", "b");
+    make_pair(&same, "w", "b");
+    make_pair(&swapped, "b", "w");
+    ASSERT_OK(fsdp_state_dict(&dict, NULL, from.state, FSDP_KIND_LOCAL, NULL, &err));
+    ASSERT_OK(fsdp_load_dict(NULL, NULL, dict, same.state, NULL, &err));
+    ck_assert(same.data[2] == 3 && same.slot[1] == 5 && same.slot[2] == 0 && same.extra == 6);
+    ASSERT_FAILS(fsdp_load_dict(NULL, NULL, dict, swapped.state, NULL, &err), FSDP_ERR_MISMATCH,
+                 "'model.u._flat_layout' is [('u.w', 0, (2,)), ('u.b', 2, (1,))]");
+    ASSERT_FAILS(fsdp_save(NULL, NULL, scratch("ckpt").text, dict, NULL, &err), FSDP_ERR_ARGUMENT,
+                 "save the state itself");
+    fsdp_state_free(dict);
+    free_pair(&from);
+    free_pair(&same);
+    free_pair(&swapped);
+}
+END_TEST
+
+START_TEST(memory_that_has_moved_is_never_used_in_silence)
+{
+    pair p = {.data = {1, 2, 3}};
+    fsdp_summoned *summoned;
+    float moved[3] = {0};
+
+    make_pair(&p, "w", "b");
+    ASSERT_OK(fsdp_mark(p.root, FSDP_FORWARD, &err));
+    ASSERT_OK(fsdp_mark(p.unit, FSDP_IDLE, &err));
+    ASSERT_FAILS(fsdp_save(NULL, NULL, scratch("ckpt").text, p.state, NULL, &err), FSDP_ERR_BUSY,
+                 "the root module is in a forward pass");
+    ASSERT_OK(fsdp_mark(p.root, FSDP_IDLE, &err));
+    ASSERT_OK(fsdp_summon(&summoned, NULL, p.root, NULL, &err));
+    fsdp_bind_unit(p.model, p.unit, moved, NULL);
+    ASSERT_OK(fsdp_release(summoned, &err));
+    ck_assert_mem_eq(moved, p.data, sizeof moved);
+    ASSERT_FAILS(fsdp_save(NULL, NULL, scratch("ckpt").text, p.state, NULL, &err),
+                 FSDP_ERR_ARGUMENT, "make a new state");
+    free_pair(&p);
+}
+END_TEST
+
 /* Every finite float16, against rounding by its definition. */
 START_TEST(float16_scales_to_the_nearest_even)
 {
@@ -186,6 +263,8 @@ END_TEST
 
 const test_entry tests[] = {{&local_saves_resume_at_any_world_size_and_merge_offline, 1},
                             {&kinds_parse, 1},
+                            {&a_local_dict_keeps_additions_and_fits_only_its_own_layout, 1},
+                            {&memory_that_has_moved_is_never_used_in_silence, 1},
                             {&a_mistake_in_the_description_is_named, 8},
                             {&a_parameter_says_which_part_is_ours, 1},
                             {&a_variable_or_a_group_takes_only_what_fits, 3},

@@ -101,7 +101,7 @@ START_TEST(a_lazy_save_returns_before_staging_yet_has_buffers_and_values_of_the_
     t->step = t->seed = 1000;
     ASSERT_OK(fsdp_mark(t->root, FSDP_IDLE, &err));
     gate_is_open = true;
-    fsdp_saver_wait_staged(saver);
+    ASSERT_OK(fsdp_saver_wait_staged(saver, &err));
     toy_spoil(t);
     ck_assert_uint_eq(finish(saver).findings, 0);
     check_saved(t, "ckpt", 0);
@@ -117,7 +117,7 @@ START_TEST(the_pool_keeps_to_its_size)
     fsdp_summary summary;
 
     ASSERT_OK(fsdp_saver_start(saver, scratch("ckpt").text, t->state, NULL, &err));
-    fsdp_saver_wait_staged(saver);
+    ASSERT_OK(fsdp_saver_wait_staged(saver, &err));
     toy_spoil(t);
     summary = finish(saver);
     ck_assert(summary.staged_bytes > 0 && summary.staged_bytes <= 30 && summary.bytes > 30);
@@ -187,7 +187,50 @@ START_TEST(the_thread_commits_by_itself_only_where_it_may_use_the_comm)
 }
 END_TEST
 
+START_TEST(the_trainer_may_free_a_dict_and_change_directory_at_once)
+{
+    toy *t = toy_new(world, FSDP_FULL_SHARD, false);
+    fsdp_saver *saver = saver_with(FSDP_SAVER_LAZY, 1);
+    fsdp_state *dict;
+
+    ASSERT_OK(fsdp_state_dict(&dict, world, t->state, FSDP_KIND_SHARDED, NULL, &err));
+    ck_assert_int_eq(chdir(scratch_directory.text), 0);
+    ASSERT_OK(fsdp_saver_start(saver, "ckpt", dict, &through_gate, &err));
+    fsdp_state_free(dict);
+    ck_assert_int_eq(chdir("/"), 0);
+    gate_is_open = true;
+    finish(saver);
+    check_saved(t, "ckpt", 0);
+    fsdp_saver_free(saver);
+    toy_free(t);
+}
+END_TEST
+
+START_TEST(a_saver_outlives_a_timeout_on_its_own_channel)
+{
+    fsdp_save_options hasty = {sizeof hasty, .resources = &gated, .timeout = 1};
+    toy *t = toy_new(world, FSDP_FULL_SHARD, false);
+    fsdp_saver *saver = saver_with(0, 0);
+
+    gate_is_open = world_rank != 1;
+    ASSERT_OK(fsdp_saver_start(saver, scratch("late").text, t->state, &hasty, &err));
+    if (world_rank == 1)
+        MPI_Barrier(MPI_COMM_WORLD);
+    gate_is_open = true;
+    ck_assert_int_ne(fsdp_saver_wait(NULL, saver, NULL), FSDP_OK);
+    if (world_rank != 1)
+        MPI_Barrier(MPI_COMM_WORLD);
+    ASSERT_OK(fsdp_saver_start(saver, scratch("ckpt").text, t->state, NULL, &err));
+    finish(saver);
+    check_saved(t, "ckpt", 0);
+    fsdp_saver_free(saver);
+    toy_free(t);
+}
+END_TEST
+
 const test_entry tests[] = {
+    {&the_trainer_may_free_a_dict_and_change_directory_at_once, 1},
+    {&a_saver_outlives_a_timeout_on_its_own_channel, 1, .needs_threads = true},
     {&each_save_has_the_values_of_its_own_call_and_the_plan_is_reused, 8},
     {&a_lazy_save_returns_before_staging_yet_has_buffers_and_values_of_the_call, 2},
     {&the_pool_keeps_to_its_size, 2},

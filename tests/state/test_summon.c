@@ -116,6 +116,9 @@ START_TEST(a_unit_in_a_pass_or_summoned_is_named)
     everything_is_refused(t, "unit 'blocks.0.norm' is in a backward pass");
     ASSERT_OK(fsdp_mark(t->root, FSDP_IDLE, &err));
 
+    if (world_size > 1)
+        ASSERT_FAILS(summon(&block, t->units[world_rank == 0 ? BLOCK : NORM], 0, &err),
+                     FSDP_ERR_MISMATCH, "asks to summon");
     ASSERT_OK(summon(&block, t->units[BLOCK], FSDP_SUMMON_NO_RECURSE, &err));
     everything_is_refused(t, "unit 'blocks.0' is summoned");
     ASSERT_FAILS(fsdp_mark(t->root, FSDP_FORWARD, &err), FSDP_ERR_BUSY,

@@ -25,13 +25,17 @@ static void run_one(const char *program, const TTest *test, int repeat)
 
 int main(int argc, char **argv)
 {
-    int count = 0, provided;
+    int count = 0, skipped = 0, provided;
 
     MPI_Init_thread(&argc, &argv,
                     argc > 1 && strcmp(argv[1], "multiple") == 0 ? MPI_THREAD_MULTIPLE
                                                                  : MPI_THREAD_FUNNELED,
                     &provided);
     for (const test_entry *entry = tests; entry->test; entry++) {
+        if (entry->needs_threads && provided != MPI_THREAD_MULTIPLE) {
+            skipped++;
+            continue;
+        }
         for (int repeat = 0; repeat < entry->repeats; repeat++, count++) {
             if (fsdp_comm_from_mpi(&world, MPI_COMM_WORLD, NULL) != FSDP_OK)
                 MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
@@ -48,7 +52,8 @@ int main(int argc, char **argv)
         }
     }
     if (world_rank == 0)
-        printf("%d checks passed on %zu ranks\n", count, world_size);
+        printf("%d checks passed on %zu ranks; %d skipped, which need MPI_THREAD_MULTIPLE\n", count,
+               world_size, skipped);
     MPI_Finalize();
     return EXIT_SUCCESS;
 }

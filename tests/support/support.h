@@ -16,7 +16,8 @@
 /* Each test program defines this, with the last entry zero. */
 typedef struct {
     const TTest *const *test;
-    int repeats; /* _i counts them */
+    int repeats;        /* _i counts them */
+    bool needs_threads; /* it is only for runs under MPI_THREAD_MULTIPLE */
 } test_entry;
 
 extern const test_entry tests[];

@@ -1,7 +1,7 @@
 /* State dicts: a state's contents in another arrangement, in memory, and loading them back.
  *
- * A state dict is itself an fsdp_state. It can be saved, loaded into and freed like any other, and
- * its tensors' memory is found with fsdp_node_part(). */
+ * A state dict is itself an fsdp_state. It is freed like any other, a full or sharded one can be
+ * saved and loaded into, and its tensors' memory is found with fsdp_node_part(). */
 #ifndef FSDP_DICT_H
 #define FSDP_DICT_H
 
@@ -22,8 +22,8 @@ typedef struct fsdp_dict_options {
  *
  *  FSDP_KIND_FULL     Every tensor whole, in new memory, and the union of the ranks' names.
  *  FSDP_KIND_SHARDED  This rank's chunk of each parameter and slot, in new memory.
- *  FSDP_KIND_LOCAL    One 1-D "_flat_param" for each flat unit. Unless offloaded, all tensors are
- *                     the trainer's live memory.
+ *  FSDP_KIND_LOCAL    One 1-D "_flat_param" for each flat unit, and a "_flat_layout" that a load
+ *                     checks. Unless offloaded, all tensors are the trainer's live memory.
  *
  * Beyond the dict itself, a rank needs two buffers of 1 MiB and the metadata. */
 FSDP_API fsdp_status fsdp_state_dict(fsdp_state **out, fsdp_comm *comm, const fsdp_state *state,
@@ -31,8 +31,9 @@ FSDP_API fsdp_status fsdp_state_dict(fsdp_state **out, fsdp_comm *comm, const fs
                                      fsdp_error *err);
 
 /* Collective. fsdp_load(), from what the ranks' dicts hold between them instead of from a path.
- * A rank with nothing to give passes NULL, so a full dict on rank 0 alone is scattered. Of the
- * options, `flags` and `timeout` apply. */
+ * A rank with nothing to give passes NULL, so a full dict on rank 0 alone is scattered. A rank
+ * must give its own per-rank entries, as a rank-0-only dict has them. Of the options, `flags` and
+ * `timeout` apply. */
 FSDP_API fsdp_status fsdp_load_dict(fsdp_report **out, fsdp_comm *comm, const fsdp_state *dict,
                                     fsdp_state *state, const fsdp_load_options *options,
                                     fsdp_error *err);

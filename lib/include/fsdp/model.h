@@ -65,9 +65,11 @@ FSDP_API void fsdp_shard_along(fsdp_model *model, fsdp_param *param, size_t dim)
 FSDP_API void fsdp_tie_param(fsdp_model *model, fsdp_module *module, const char *name,
                              fsdp_param *param);
 
-/* Buffers are replicated, and may change in a forward pass. */
-FSDP_API void fsdp_add_buffer(fsdp_model *model, fsdp_module *module, const char *name,
-                              fsdp_dtype dtype, size_t ndim, const uint64_t *shape, void *data);
+/* A buffer is replicated, and may change in a forward pass. It can be tied and bound again as a
+ * parameter can. */
+FSDP_API fsdp_param *fsdp_add_buffer(fsdp_model *model, fsdp_module *module, const char *name,
+                                     fsdp_dtype dtype, size_t ndim, const uint64_t *shape,
+                                     void *data);
 
 /* How many elements this rank's slice of a flat unit has, padding included: ceil(n / group size).
  */
@@ -87,8 +89,8 @@ typedef struct fsdp_param_info {
 FSDP_API const fsdp_param_info *fsdp_param_describe(fsdp_param *param);
 
 /* Say where this rank's slice of a flat unit is, or its part of any other parameter. Gradients
- * are laid out alike, and NULL if there are none. A bound unit takes no more members. Binding
- * again moves the memory, for states made from then on. */
+ * have the same layout and dtype, and are NULL if there are none. A bound unit takes no more
+ * members. Once parameters are bound to other memory, states made before refuse to be used. */
 FSDP_API void fsdp_bind_unit(fsdp_model *model, fsdp_module *unit, void *data, void *gradients);
 FSDP_API void fsdp_bind_param(fsdp_model *model, fsdp_param *param, void *data, void *gradient);
 

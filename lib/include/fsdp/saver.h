@@ -10,9 +10,9 @@
 
 typedef struct fsdp_saver fsdp_saver;
 
-/* fsdp_saver_start() returns without waiting for staging. Values, buffers, per-rank entries and
- * tensors marked as changing are copied at once; all else must stay as it is until
- * fsdp_saver_wait_staged(), which belongs before the optimizer's next step. */
+/* fsdp_saver_start() returns without waiting for staging. Values, buffers, per-rank entries, the
+ * memory of a state dict and tensors marked as changing are copied at once; all else must stay as
+ * it is until fsdp_saver_wait_staged(), which belongs before the optimizer's next step. */
 #define FSDP_SAVER_LAZY UINT64_C(1)
 
 typedef struct fsdp_saver_options {
@@ -37,8 +37,9 @@ FSDP_API void fsdp_saver_free(fsdp_saver *saver);
 FSDP_API fsdp_status fsdp_saver_start(fsdp_saver *saver, const char *path, const fsdp_state *state,
                                       const fsdp_save_options *options, fsdp_error *err);
 
-/* Local. Returns once the save no longer needs the trainer's memory, even if it has failed. */
-FSDP_API void fsdp_saver_wait_staged(fsdp_saver *saver);
+/* Local. FSDP_OK once the save no longer needs the trainer's memory, even if it has failed: that
+ * is for fsdp_saver_wait() to say, on all ranks. */
+FSDP_API fsdp_status fsdp_saver_wait_staged(fsdp_saver *saver, fsdp_error *err);
 
 /* Collective, and does not wait for the writing. *done is the same on all ranks: true once the
  * save has ended, well or badly, so that fsdp_saver_wait() returns at once.

@@ -109,7 +109,8 @@ static fsdp_status agree_on_norm(double *norm, fsdp_group *group, const fsdp_pla
     if (st == FSDP_OK && message.size == sizeof *norm)
         memcpy(norm, message.data, sizeof *norm);
     fsdp_buf_free(&message);
-    return st;
+    /* A rank that gave up waiting for the slowest sum is missed here. */
+    return st == FSDP_OK ? fsdp_agree(group, FSDP_OK) : st;
 }
 
 static fsdp_status scale_region(const fsdp_region *region, fsdp_dtype dtype, double factor,
@@ -191,7 +192,7 @@ static fsdp_status clip(fsdp_group *group, const fsdp_catalog *own, double norm,
         return fsdp_fail(&group->err, FSDP_ERR_NOT_FINITE,
                          "the gradients' norm is %g, so they were not clipped; skip this step",
                          norm);
-    return factor < 1 ? fsdp_agree(group, scale_all(own, factor, &group->err)) : FSDP_OK;
+    return factor < 1 ? fsdp_conclude(group, scale_all(own, factor, &group->err)) : FSDP_OK;
 }
 
 /* `max_norm` is NULL to leave the gradients alone. */
@@ -210,9 +211,10 @@ static fsdp_status run(double *out, fsdp_comm *comm, fsdp_module *root, double o
         st = check_numbers(order, max_norm, &group.err);
     if (st == FSDP_OK)
         st = list_gradients(&own, gradients, root, &group.err);
-    st = fsdp_agree_on(&group, st, "%s the gradients of '%s' (order %.17g, max_norm %.17g)",
-                       max_norm ? "clip" : "measure", root ? root->path : "", order,
-                       max_norm ? *max_norm : INFINITY);
+    st = fsdp_agree_on(&group, st,
+                       "%s the gradients of module %zu, '%s' (order %.17g, max_norm %.17g)",
+                       max_norm ? "clip" : "measure", root ? root->id : 0, root ? root->path : "",
+                       order, max_norm ? *max_norm : INFINITY);
     if (st == FSDP_OK && root) {
         st = fsdp_plan_update(&root->model->gradient_plan, &group, &own);
         if (st == FSDP_OK)

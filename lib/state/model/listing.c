@@ -86,27 +86,37 @@ static const fsdp_module *owner_of(const fsdp_param *param)
     return param->unit ? param->unit : param->module;
 }
 
+fsdp_status fsdp_check_module_idle(const fsdp_listing *listing, const fsdp_module *module,
+                                   fsdp_error *err)
+{
+    if (module->phase == FSDP_IDLE)
+        return FSDP_OK;
+    return busy(module, fsdp_listed_module(listing, module),
+                module->phase == FSDP_FORWARD ? "in a forward pass; mark it idle first"
+                                              : "in a backward pass; mark it idle first",
+                err);
+}
+
 fsdp_status fsdp_check_idle(const fsdp_listing *listing, const fsdp_param *param, fsdp_error *err)
 {
     const fsdp_module *owner = owner_of(param);
-    fsdp_phase phase = owner->phase != FSDP_IDLE ? owner->phase : param->module->phase;
 
-    if (phase == FSDP_IDLE && !param->is_summoned)
-        return FSDP_OK;
-    return busy(owner, fsdp_listed_module(listing, owner),
-                param->is_summoned      ? "summoned; release it first"
-                : phase == FSDP_FORWARD ? "in a forward pass; mark it idle first"
-                                        : "in a backward pass; mark it idle first",
-                err);
+    if (param->is_summoned)
+        return busy(owner, fsdp_listed_module(listing, owner), "summoned; release it first", err);
+    return fsdp_check_module_idle(listing, owner->phase != FSDP_IDLE ? owner : param->module, err);
 }
 
 fsdp_status fsdp_check_all_idle(const fsdp_listing *listing, fsdp_error *err)
 {
     fsdp_status st = fsdp_model_check(listing->model, err);
 
+    /* Parameters first, so that a unit is named where one can be. */
     for (size_t i = 0; st == FSDP_OK && i < listing->count; i++)
         if (listing->items[i].param)
             st = fsdp_check_idle(listing, listing->items[i].param, err);
+    for (size_t i = 0; st == FSDP_OK && i < listing->count; i++)
+        if (listing->items[i].module)
+            st = fsdp_check_module_idle(listing, listing->items[i].module, err);
     return st;
 }
 

@@ -29,6 +29,8 @@ const char *fsdp_listed_module(const fsdp_listing *listing, const fsdp_module *m
 
 /* FSDP_ERR_BUSY, naming the unit and its state, unless the parameter is idle and not summoned. */
 fsdp_status fsdp_check_idle(const fsdp_listing *listing, const fsdp_param *param, fsdp_error *err);
+fsdp_status fsdp_check_module_idle(const fsdp_listing *listing, const fsdp_module *module,
+                                   fsdp_error *err);
 fsdp_status fsdp_check_all_idle(const fsdp_listing *listing, fsdp_error *err);
 
 #endif

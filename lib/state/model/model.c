@@ -276,8 +276,8 @@ void fsdp_tie_param(fsdp_model *model, fsdp_module *module, const char *name, fs
         add_member(model, module, name, (fsdp_member){.param = param});
 }
 
-void fsdp_add_buffer(fsdp_model *model, fsdp_module *module, const char *name, fsdp_dtype dtype,
-                     size_t ndim, const uint64_t *shape, void *data)
+fsdp_param *fsdp_add_buffer(fsdp_model *model, fsdp_module *module, const char *name,
+                            fsdp_dtype dtype, size_t ndim, const uint64_t *shape, void *data)
 {
     fsdp_param *buffer = fsdp_add_param(model, module, name, dtype, ndim, shape,
                                         FSDP_PARAM_FROZEN | FSDP_PARAM_IGNORED);
@@ -286,14 +286,13 @@ void fsdp_add_buffer(fsdp_model *model, fsdp_module *module, const char *name, f
         buffer->is_buffer = true;
         buffer->data = data;
     }
+    return buffer;
 }
 
-static bool can_move(fsdp_model *model, const fsdp_param *param)
+static void bind_data(fsdp_model *model, void **field, void *data)
 {
-    if (param->is_summoned)
-        fsdp_error_set(&model->failure, FSDP_ERR_BUSY,
-                       "'%s' is summoned; release it before binding other memory", param->path);
-    return !param->is_summoned;
+    model->moves += *field && *field != data;
+    *field = data;
 }
 
 void fsdp_bind_unit(fsdp_model *model, fsdp_module *unit, void *data, void *gradients)
@@ -304,22 +303,20 @@ void fsdp_bind_unit(fsdp_model *model, fsdp_module *unit, void *data, void *grad
         refuse(model, "'%s' is not a flat unit; bind its parameters one by one", unit->path);
         return;
     }
-    for (const fsdp_param *param = unit->sharding.first; param; param = param->next_in_unit)
-        if (!can_move(model, param))
-            return;
+
     unit->sharding.is_bound = true;
-    unit->sharding.data = data;
+    bind_data(model, &unit->sharding.data, data);
     unit->sharding.gradients = gradients;
 }
 
 void fsdp_bind_param(fsdp_model *model, fsdp_param *param, void *data, void *gradient)
 {
-    if (!takes_param(model, param, __func__) || !can_move(model, param))
+    if (!takes_param(model, param, __func__))
         return;
     if (fsdp_param_is_flat(param)) {
         refuse(model, "'%s' is part of a flat parameter; bind its unit", param->path);
         return;
     }
-    param->data = data;
+    bind_data(model, &param->data, data);
     param->gradient = gradient;
 }

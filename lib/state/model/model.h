@@ -11,6 +11,7 @@ struct fsdp_model {
     size_t rank, world_size;
     const fsdp_device *device;        /* of all its memory, and of its optimizers' slots */
     size_t module_count, param_count; /* their ids count up as they are made */
+    uint64_t moves;                   /* how often parameters have been bound to other memory */
     fsdp_plan gradient_plan;
     fsdp_error failure;
 };

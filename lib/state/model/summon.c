@@ -21,8 +21,9 @@
 struct fsdp_summoned {
     fsdp_module *module;
     uint64_t flags;
+    fsdp_arena arena;
     fsdp_listing listing;
-    fsdp_state *shards, *full; /* each {"params": {...}, "grads": {...}} */
+    fsdp_state *full; /* {"params": {...}, "grads": {...}} */
 };
 
 static bool is_taken(const fsdp_summoned *s, const fsdp_listed *item)
@@ -52,23 +53,19 @@ static fsdp_status check_options(const fsdp_summoned *s, fsdp_error *err)
     return FSDP_OK;
 }
 
-static fsdp_status describe_shards(fsdp_summoned *s, fsdp_error *err)
+/* The same tree as `full`, over the memory that is bound now. */
+static fsdp_state *describe_shards(const fsdp_summoned *s)
 {
-    fsdp_state *state = s->shards = fsdp_state_new();
+    fsdp_state *state = fsdp_state_new();
     fsdp_node *params = fsdp_put(state, fsdp_state_root(state), "params", fsdp_make_dict(state));
     fsdp_node *grads = fsdp_put(state, fsdp_state_root(state), "grads", fsdp_make_dict(state));
-    fsdp_status st =
-        state ? fsdp_list(&s->listing, &state->arena, s->module, err) : fsdp_fail_memory(err);
 
-    if (st == FSDP_OK)
-        st = check_options(s, err);
-    for (size_t i = 0; st == FSDP_OK && i < s->listing.count; i++) {
-        const fsdp_listed *item = &s->listing.items[i];
+    for (const fsdp_listed *item = s->listing.items; item < s->listing.items + s->listing.count;
+         item++) {
         const fsdp_param *param = item->param;
 
         if (!is_taken(s, item))
             continue;
-        st = fsdp_check_idle(&s->listing, param, err);
         fsdp_put(state, params, item->name,
                  fsdp_make_like(state, param, param->tensor->info.dtype, fsdp_param_data(param)));
         if ((s->flags & FSDP_SUMMON_WITH_GRADS) && fsdp_param_has_gradient(param))
@@ -76,35 +73,41 @@ static fsdp_status describe_shards(fsdp_summoned *s, fsdp_error *err)
                      fsdp_make_like(state, param, param->tensor->info.dtype,
                                     fsdp_param_gradient(param)));
     }
-    return st;
+    return state;
 }
 
 static void discard(fsdp_summoned *s)
 {
     if (s) {
-        fsdp_state_free(s->shards);
         fsdp_state_free(s->full);
+        fsdp_arena_free(&s->arena);
     }
     free(s);
 }
 
-static fsdp_status prepare(fsdp_summoned **out, fsdp_catalog *own, fsdp_module *module,
-                           uint64_t flags, fsdp_error *err)
+static fsdp_status prepare(fsdp_summoned **out, fsdp_module *module, uint64_t flags,
+                           fsdp_error *err)
 {
+    fsdp_summoned *s = *out = malloc(sizeof *s);
     fsdp_status st;
 
-    *out = malloc(sizeof **out);
-    if (!*out)
+    if (!s)
         return fsdp_fail_memory(err);
-    **out = (fsdp_summoned){.module = module, .flags = flags};
-    st = describe_shards(*out, err);
-    return st == FSDP_OK ? fsdp_snapshot(own, (*out)->shards, false, err) : st;
+    *s = (fsdp_summoned){.module = module, .flags = flags};
+    st = fsdp_list(&s->listing, &s->arena, module, err);
+    if (st == FSDP_OK)
+        st = check_options(s, err);
+    for (size_t i = 0; st == FSDP_OK && i < s->listing.count; i++)
+        if (is_taken(s, &s->listing.items[i]))
+            st = fsdp_check_idle(&s->listing, s->listing.items[i].param, err);
+    return st == FSDP_OK ? fsdp_check_module_idle(&s->listing, module, err) : st;
 }
 
 fsdp_status fsdp_summon(fsdp_summoned **out, fsdp_comm *comm, fsdp_module *module,
                         const fsdp_summon_options *options, fsdp_error *err)
 {
     fsdp_summoned *s = NULL;
+    fsdp_state *shards = NULL;
     fsdp_summon_options opts;
     fsdp_catalog own = {0};
     fsdp_group group;
@@ -112,14 +115,19 @@ fsdp_status fsdp_summon(fsdp_summoned **out, fsdp_comm *comm, fsdp_module *modul
 
     st = fsdp_group_init(&group, comm, opts.timeout, st);
     if (st == FSDP_OK)
-        st = prepare(&s, &own, module, opts.flags, &group.err);
-    st = fsdp_agree_on(&group, st, "summon '%s' (flags %" PRIu64 ")", module ? module->path : "",
-                       opts.flags);
+        st = prepare(&s, module, opts.flags, &group.err);
+    if (st == FSDP_OK) {
+        shards = describe_shards(s);
+        st = fsdp_snapshot(&own, shards, false, &group.err);
+    }
+    st = fsdp_agree_on(&group, st, "summon module %zu, '%s' (flags %" PRIu64 ")",
+                       module ? module->id : 0, module ? module->path : "", opts.flags);
     if (st == FSDP_OK && s)
         st = fsdp_dict_gather(&s->full, &group, &own, FSDP_KIND_FULL,
                               (opts.flags & FSDP_SUMMON_RANK0_ONLY ? FSDP_DICT_RANK0_ONLY : 0) |
                                   (opts.flags & FSDP_SUMMON_OFFLOAD ? FSDP_DICT_OFFLOAD : 0));
     fsdp_catalog_free(&own);
+    fsdp_state_free(shards);
     *out = st == FSDP_OK ? s : NULL;
     if (*out)
         set_summoned(s, true);
@@ -151,14 +159,18 @@ void *fsdp_summoned_gradient(const fsdp_summoned *summoned, const fsdp_param *pa
 
 fsdp_status fsdp_release(fsdp_summoned *summoned, fsdp_error *err)
 {
-    static const fsdp_load_options options = {.size = sizeof options,
-                                              .flags = FSDP_LOAD_ALLOW_UNEXPECTED};
+    static const fsdp_load_options options = {
+        .size = sizeof options, .flags = FSDP_LOAD_ALLOW_UNEXPECTED | FSDP_LOAD_ALLOW_MISSING};
     fsdp_status st = FSDP_OK;
 
     if (!summoned)
         return FSDP_OK;
-    if (!(summoned->flags & FSDP_SUMMON_NO_WRITEBACK))
-        st = fsdp_load_dict(NULL, NULL, summoned->full, summoned->shards, &options, err);
+    if (!(summoned->flags & FSDP_SUMMON_NO_WRITEBACK)) {
+        fsdp_state *shards = describe_shards(summoned);
+
+        st = fsdp_load_dict(NULL, NULL, summoned->full, shards, &options, err);
+        fsdp_state_free(shards);
+    }
     set_summoned(summoned, false);
     discard(summoned);
     return st;

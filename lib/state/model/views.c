@@ -5,17 +5,25 @@
 #include <string.h>
 
 #define FLAT_PARAM "_flat_param"
+#define FLAT_LAYOUT "_flat_layout"
 
 typedef struct {
     fsdp_view_of base;
     fsdp_listing listing;
-    /* An optimizer's. */
+    uint64_t moves; /* the model's, when the view was made */
+                    /* An optimizer's. */
     fsdp_node *slots, *local_slots, *groups;
 } view;
 
 static fsdp_status check(const fsdp_view_of *base, fsdp_error *err)
 {
-    return fsdp_check_all_idle(&((const view *)base)->listing, err);
+    const view *v = (const view *)base;
+
+    if (!v->slots && v->moves != v->listing.model->moves)
+        return fsdp_fail(
+            err, FSDP_ERR_ARGUMENT,
+            "the model has been bound to other memory since this state was made; make a new state");
+    return fsdp_check_all_idle(&v->listing, err);
 }
 
 static view *new_view(fsdp_node **node, fsdp_state *state, fsdp_module *root)
@@ -26,6 +34,7 @@ static view *new_view(fsdp_node **node, fsdp_state *state, fsdp_module *root)
     if (!fsdp_state_is_sound(state) ||
         fsdp_list(&made.listing, &state->arena, root, &state->failure) != FSDP_OK)
         return NULL;
+    made.moves = root->model->moves;
     made.base.next = state->views;
     v = fsdp_state_need(state, fsdp_arena_copy(&state->arena, &made, sizeof made));
     if (v)
@@ -70,8 +79,29 @@ static fsdp_node *make_flat(fsdp_state *state, const fsdp_module *unit, fsdp_dty
     return node;
 }
 
-/* Whatever of the slice belongs to no member. */
-static void add_paddings(fsdp_state *state, const fsdp_module *unit, fsdp_dtype dtype, char *slice)
+/* [(name, offset, shape), ...], so that a flat tensor loads only into the layout that it has. */
+static fsdp_node *make_layout(fsdp_state *state, const view *v, const fsdp_module *unit)
+{
+    fsdp_node *layout = fsdp_make_list(state);
+
+    for (const fsdp_param *param = unit->sharding.first; param; param = param->next_in_unit) {
+        const char *name = fsdp_listed_param(&v->listing, param);
+        fsdp_node *member = fsdp_append(state, layout, fsdp_make_tuple(state)), *shape;
+
+        fsdp_append(state, member, fsdp_make_string(state, name, name ? strlen(name) : 0));
+        fsdp_append(state, member, fsdp_make_int(state, (int64_t)param->flat_offset));
+        shape = fsdp_append(state, member, fsdp_make_tuple(state));
+        for (size_t d = 0; d < param->tensor->info.ndim; d++)
+            fsdp_append(state, shape, fsdp_make_int(state, (int64_t)param->tensor->info.shape[d]));
+    }
+    if (layout)
+        layout->fixed = true;
+    return layout;
+}
+
+/* Whatever of the slice belongs to no member, or in a slot to a frozen one. */
+static void add_paddings(fsdp_state *state, const fsdp_module *unit, fsdp_dtype dtype, char *slice,
+                         bool is_slot)
 {
     uint64_t count = fsdp_unit_slice_size(unit), first = unit->sharding.chunk * count, at = first;
     size_t size = fsdp_dtype_size(dtype);
@@ -80,6 +110,8 @@ static void add_paddings(fsdp_state *state, const fsdp_module *unit, fsdp_dtype 
          next = next->next_in_unit) {
         uint64_t end = next ? fsdp_min(next->flat_offset, first + count) : first + count;
 
+        if (next && next->is_frozen && is_slot)
+            continue;
         if (at < end)
             fsdp_state_add_padding(state,
                                    (fsdp_stretch){unit->model->device, slice + (at - first) * size,
@@ -109,7 +141,10 @@ static void add_unit(fsdp_state *state, const view *v, const fsdp_module *unit)
         return;
     fsdp_put(state, v->base.local, flat_name(state, v, unit),
              make_flat(state, unit, flat->first->tensor->info.dtype, flat->data));
-    add_paddings(state, unit, flat->first->tensor->info.dtype, flat->data);
+    fsdp_put(state, v->base.local,
+             dotted(state, fsdp_listed_module(&v->listing, unit), FLAT_LAYOUT),
+             make_layout(state, v, unit));
+    add_paddings(state, unit, flat->first->tensor->info.dtype, flat->data, false);
 }
 
 static void add_param(fsdp_state *state, const view *v, fsdp_node *dict, const fsdp_listed *item)
@@ -133,7 +168,7 @@ static void add_param(fsdp_state *state, const view *v, fsdp_node *dict, const f
 fsdp_node *fsdp_make_model(fsdp_state *state, fsdp_module *root)
 {
     fsdp_node *dict;
-    const view *v = new_view(&dict, state, root);
+    view *v = new_view(&dict, state, root);
 
     for (size_t i = 0; v && fsdp_state_is_sound(state) && i < v->listing.count; i++) {
         const fsdp_listed *item = &v->listing.items[i];
@@ -142,6 +177,7 @@ fsdp_node *fsdp_make_model(fsdp_state *state, fsdp_module *root)
             add_param(state, v, dict, item);
         else if (!item->is_alias)
             add_unit(state, v, item->module);
+        v->base.own_count = dict->items.count;
     }
     return fsdp_state_is_sound(state) ? dict : NULL;
 }
@@ -164,6 +200,7 @@ fsdp_node *fsdp_make_optimizer(fsdp_state *state, fsdp_module *root)
     v->slots = fsdp_put(state, dict, "state", fsdp_make_dict(state));
     v->local_slots = fsdp_put(state, v->base.local, "state", fsdp_make_dict(state));
     v->groups = fsdp_make_list(state);
+    v->base.own_count = 1;
     return fsdp_state_is_sound(state) ? dict : NULL;
 }
 
@@ -246,7 +283,10 @@ void fsdp_add_flat_slot(fsdp_state *state, fsdp_node *optimizer, fsdp_module *un
     }
     fsdp_put(state, entry_for(state, v->local_slots, flat), slot,
              make_flat(state, unit, dtype, data));
-    add_paddings(state, unit, dtype, data);
+    if (!fsdp_dict_find(entry_for(state, v->local_slots, flat), FLAT_LAYOUT))
+        fsdp_put(state, entry_for(state, v->local_slots, flat), FLAT_LAYOUT,
+                 make_layout(state, v, unit));
+    add_paddings(state, unit, dtype, data, true);
 }
 
 static void append_name(fsdp_state *state, fsdp_node *list, const char *name)
