@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -57,6 +58,16 @@ def test_the_manuals_program_builds_against_an_installation(installed):
     assert output_of("./a.out", env=environment) == "step 100, weight[1][2] = 6\n"
     program = next(Path("root").rglob("bin/fsdp-ckpt"))
     assert "ok" in output_of(program, "verify", "step-100", env=environment)
+
+
+def test_the_headers_serve_cplusplus(installed):
+    if not shutil.which("c++"):
+        pytest.skip("there is no C++ compiler")
+    Path("main.cc").write_text("#include <fsdp/fsdp.h>\nint main() { return !fsdp_version(); }\n")
+    include = next(Path("root").rglob("include"))
+    flags = ["-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{include}", f"-L{installed}"]
+    output_of("c++", "main.cc", *flags, "-lfsdp-ckpt")
+    assert output_of("./a.out", env=os.environ | {"LD_LIBRARY_PATH": str(installed)}) == ""
 
 
 def test_the_library_exports_its_headers_and_nothing_else(installed):

@@ -102,7 +102,7 @@ static fsdp_node *build(builder *b, const fsdp_node *node, bool wanted);
 
 static fsdp_node *build_children(builder *b, fsdp_node *into, const fsdp_node *node, bool wanted)
 {
-    for (size_t i = 0; i < fsdp_node_count(node); i++) {
+    for (size_t i = 0; i < node->items.count; i++) {
         const fsdp_node *child = node->items.values[i];
 
         if (!node->items.keys)
@@ -199,7 +199,7 @@ fsdp_status fsdp_state_dict(fsdp_state **out, fsdp_comm *comm, const fsdp_state 
         st = fsdp_snapshot(&own, state, kind == FSDP_KIND_LOCAL, &group.err);
     st = fsdp_agree_on(&group, st, "make a %s state dict (flags %" PRIu64 ")",
                        st == FSDP_OK ? fsdp_kind_name(kind) : "", opts.flags);
-    if (st == FSDP_OK)
+    if (st == FSDP_OK && own.root)
         st = fsdp_dict_gather(out, &group, &own, kind, opts.flags);
     fsdp_catalog_free(&own);
     return fsdp_group_result(&group, st, err);
