@@ -1,6 +1,7 @@
 import os
 import pty
 import re
+import select
 import shlex
 import shutil
 import subprocess
@@ -102,3 +103,15 @@ def test_the_progress_bar_goes_to_a_terminal(cli):
         process.kill()
     os.close(ours)
     assert re.search(r"verifying \[[#.]+\] +\d+% of 256 GiB", drawn)
+
+
+def test_quiet_keeps_the_bar_off_a_terminal(cli):
+    ours, theirs = pty.openpty()
+    command = [cli.path, "verify", raw_safetensors.write_zeros(2**38), "--quiet"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs) as process:
+        readable, _, _ = select.select([ours], [], [], 1)
+        still_running = process.poll() is None
+        process.kill()
+    os.close(theirs)
+    os.close(ours)
+    assert (readable, still_running) == ([], True)

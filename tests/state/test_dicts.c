@@ -300,7 +300,57 @@ START_TEST(units_can_be_put_under_a_new_root)
 }
 END_TEST
 
+/* One unit over all ranks, one over consecutive pairs where the world divides, and one ignored. */
+START_TEST(each_unit_has_its_own_group)
+{
+    enum {
+        LENGTH = 60,
+        KINDS = 3
+    };
+    static const char *const names[KINDS] = {"all.w", "pairs.w", "pairs.ignored"};
+    const size_t groups[KINDS] = {world_size, world_size % 2 == 0 ? 2 : 1, 1};
+    fsdp_unit_options hybrid = {sizeof hybrid, .strategy = FSDP_HYBRID_SHARD,
+                                .group_size = groups[1]};
+    fsdp_model *m = fsdp_model_new(world);
+    fsdp_module *root = fsdp_add_module(m, NULL, NULL), *all = fsdp_add_unit(m, root, "all", NULL);
+    fsdp_module *pairs = fsdp_add_unit(m, root, "pairs", &hybrid);
+    fsdp_state *s = fsdp_state_new(), *dict;
+    float whole[KINDS][LENGTH], *mine[KINDS];
+    double norm;
+
+    for (size_t k = 0; k < KINDS; k++) {
+        size_t count = LENGTH / groups[k], first = world_rank % groups[k] * count;
+
+        mine[k] = allocate(count * sizeof(float));
+        for (size_t i = 0; i < LENGTH; i++)
+            whole[k][i] = (float)(k * LENGTH + i);
+        memcpy(mine[k], &whole[k][first], count * sizeof(float));
+    }
+    fsdp_add_param(m, all, "w", FSDP_FLOAT32, 1, DIMS(LENGTH), 0);
+    fsdp_add_param(m, pairs, "w", FSDP_FLOAT32, 1, DIMS(LENGTH), 0);
+    fsdp_bind_param(
+        m, fsdp_add_param(m, pairs, "ignored", FSDP_FLOAT32, 1, DIMS(LENGTH), FSDP_PARAM_IGNORED),
+        mine[2], mine[2]);
+    fsdp_bind_unit(m, all, mine[0], mine[0]);
+    fsdp_bind_unit(m, pairs, mine[1], mine[1]);
+    fsdp_put(s, fsdp_state_root(s), "model", fsdp_make_model(s, root));
+
+    ASSERT_OK(fsdp_state_dict(&dict, world, s, FSDP_KIND_FULL, NULL, &err));
+    ASSERT_OK(fsdp_grad_norm(&norm, world, root, 1, NULL, &err));
+    ck_assert_double_eq_tol(norm, 179 * 180 / 2.0, 1e-8);
+    for (size_t k = 0; k < KINDS; k++) {
+        ck_assert_mem_eq(fsdp_node_part(tensor_in(dict, names[k], VALUE), 0)->data, whole[k],
+                         sizeof whole[k]);
+        free(mine[k]);
+    }
+    fsdp_state_free(dict);
+    fsdp_state_free(s);
+    fsdp_model_free(m);
+}
+END_TEST
+
 const test_entry tests[] = {
+    {&each_unit_has_its_own_group, 1},
     {&every_kind_is_the_reference_and_loads_back, EACH_TOY},
     {&a_dict_on_rank_0_alone_is_scattered_strictly_or_with_a_report, EACH_TOY},
     {&every_kind_of_save_is_the_reference_and_loads_under_another_strategy, EACH_TOY},

@@ -94,17 +94,21 @@ START_TEST(a_lazy_save_returns_before_staging_yet_has_buffers_and_values_of_the_
 {
     toy *t = toy_new(world, FSDP_FULL_SHARD, _i);
     fsdp_saver *saver = saver_with(FSDP_SAVER_LAZY, 1);
+    int64_t counter = 5;
+    fsdp_node *marked = fsdp_make_whole(t->state, FSDP_INT64, 0, NULL, &counter);
 
+    fsdp_mark_changing(t->state, fsdp_put(t->state, fsdp_state_root(t->state), "counter", marked));
     ASSERT_OK(fsdp_saver_start(saver, scratch("ckpt").text, t->state, &through_gate, &err));
     ASSERT_OK(fsdp_mark(t->root, FSDP_FORWARD, &err));
     toy_set(t->parts[MEAN].data[VALUE], !t->on_device, FSDP_FLOAT32, 0, 0.5F);
-    t->step = t->seed = 1000;
+    t->step = t->seed = counter = 1000;
     ASSERT_OK(fsdp_mark(t->root, FSDP_IDLE, &err));
     gate_is_open = true;
     ASSERT_OK(fsdp_saver_wait_staged(saver, &err));
     toy_spoil(t);
     ck_assert_uint_eq(finish(saver).findings, 0);
     check_saved(t, "ckpt", 0);
+    ck_assert_int_eq(counter, 5);
     fsdp_saver_free(saver);
     toy_free(t);
 }
