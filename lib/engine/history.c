@@ -82,7 +82,7 @@ static fsdp_status examine(fsdp_found *found, const fsdp_buf *index, fsdp_error 
     info = &checkpoint->info;
     saved->world_size = info->world_size;
     if (info->has_step) {
-        found->records_step = saved->has_step = true;
+        saved->has_step = true;
         saved->step = info->step;
     }
     if (info->commit_time_ns != 0)

@@ -16,8 +16,7 @@ typedef struct fsdp_found {
     bool is_directory, is_link;
     bool is_pinned;      /* a link in the root leads to it */
     bool is_half_pruned; /* it has such a marker */
-    bool records_step;
-    int64_t number; /* in its name, or -1 */
+    int64_t number;      /* in its name, or -1 */
     struct stat info;
     struct stat commit; /* of its marker or its one file, from before that was read */
     fsdp_save_id id;    /* if it is native and complete */

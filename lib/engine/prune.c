@@ -61,15 +61,13 @@ static bool has_numbered_names(const fsdp_history *history)
 }
 
 /* Whether it is among the last `keep` saves of a run whose steps went back: one that resumed from
- * an earlier step, or counts each epoch from 0. Otherwise a step that only the name gives proves
- * nothing, since old checkpoints are converted in any order. */
+ * an earlier step, or counts each epoch from 0. Old checkpoints that were converted out of order
+ * look the same, and so stay until `keep` more have been saved. */
 static bool follows_rollback(const fsdp_history *history, const fsdp_found *found, size_t keep)
 {
     bool went_back = false;
     size_t later = 0;
 
-    if (!found->records_step && !strcasestr(found->saved.name, "epoch"))
-        return false;
     for (const fsdp_found *f = history->entries; f < history->entries + history->count; f++) {
         if (!is_candidate(f) || is_same_step(f, found) || (f->number < 0 && found->number >= 0))
             continue;

@@ -25,10 +25,11 @@ def save(cli):
 
 
 def save_at(cli, name, step):
-    """As a trainer saves: with the step in the manifest."""
+    """As a trainer saves: with the step in the manifest, unless it is None."""
     cli("reshard", WEIGHTS, f"run/{name}", "--world-size", 1)
-    path = Path("run", name, "manifest.json")
-    path.write_bytes(reader.seal(reader.open_envelope(path.read_bytes()) | {"step": step}))
+    if step is not None:
+        path = Path("run", name, "manifest.json")
+        path.write_bytes(reader.seal(reader.open_envelope(path.read_bytes()) | {"step": step}))
 
 
 def listed(cli, key):
@@ -68,7 +69,7 @@ def test_only_a_complete_checkpoint_is_latest_or_counts_as_kept(cli, save):
 
 
 def test_prune_keeps_the_highest_steps(cli, save):
-    save("step-100", "step-9", "step-30.h5", "step-20", "step-100.h5", "step-40")
+    save("step-20", "step-9", "step-30.h5", "step-100", "step-100.h5", "step-40")
     before = snapshot("run")
     assert "would remove run/step-9 (" in cli("prune", "run", "--keep", 2, "--dry-run").stdout
     assert snapshot("run") == before
@@ -79,16 +80,17 @@ def test_prune_keeps_the_highest_steps(cli, save):
     assert cli("list", "run", "--latest").stdout == "run/step-100\n"
 
 
-def test_a_run_that_went_back_keeps_its_last_saves(cli):
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_run_that_went_back_keeps_its_last_saves(cli, recorded):
     for step in (800, 900, 1000, 500, 600, 700):
-        save_at(cli, f"step-{step}", step)
+        save_at(cli, f"step-{step}", step if recorded else None)
         cli("prune", "run", "--keep", 2)
     assert names() == ["step-1000", "step-600", "step-700", "step-900"]
     result = cli("list", "run", "--latest")
     assert result.stdout == "run/step-1000\n"
     assert "step-700 was saved after step-1000" in result.stderr
     for step in (1100, 1200):
-        save_at(cli, f"step-{step}", step)
+        save_at(cli, f"step-{step}", step if recorded else None)
     cli("prune", "run", "--keep", 2)
     assert names() == ["step-1100", "step-1200"]
     assert cli("list", "run", "--latest").stderr == ""
