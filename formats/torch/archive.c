@@ -64,29 +64,33 @@ fsdp_status fsdp_py_dtype(fsdp_dtype *out, const fsdp_py *py, fsdp_error *err)
     return FSDP_OK;
 }
 
+const char *fsdp_storage_class(fsdp_dtype dtype)
+{
+    static const char *const classes[FSDP_LAST_DTYPE + 1] = {
+        [FSDP_BOOL] = "BoolStorage",
+        [FSDP_UINT8] = "ByteStorage",
+        [FSDP_INT8] = "CharStorage",
+        [FSDP_INT16] = "ShortStorage",
+        [FSDP_INT32] = "IntStorage",
+        [FSDP_INT64] = "LongStorage",
+        [FSDP_FLOAT16] = "HalfStorage",
+        [FSDP_BFLOAT16] = "BFloat16Storage",
+        [FSDP_FLOAT32] = "FloatStorage",
+        [FSDP_FLOAT64] = "DoubleStorage",
+        [FSDP_COMPLEX64] = "ComplexFloatStorage",
+        [FSDP_COMPLEX128] = "ComplexDoubleStorage"};
+
+    return classes[dtype];
+}
+
 static fsdp_status storage_type(fsdp_storage *out, const char *name, fsdp_error *err)
 {
-    static const char *const classes[] = {[FSDP_BOOL] = "BoolStorage",
-                                          [FSDP_UINT8] = "ByteStorage",
-                                          [FSDP_INT8] = "CharStorage",
-                                          [FSDP_INT16] = "ShortStorage",
-                                          [FSDP_INT32] = "IntStorage",
-                                          [FSDP_INT64] = "LongStorage",
-                                          [FSDP_FLOAT16] = "HalfStorage",
-                                          [FSDP_BFLOAT16] = "BFloat16Storage",
-                                          [FSDP_FLOAT32] = "FloatStorage",
-                                          [FSDP_FLOAT64] = "DoubleStorage",
-                                          [FSDP_COMPLEX64] = "ComplexFloatStorage",
-                                          [FSDP_COMPLEX128] = "ComplexDoubleStorage"};
-
     if (strcmp(name, "UntypedStorage") == 0)
-        name = classes[FSDP_UINT8];
-    for (size_t i = 0; i < FSDP_COUNT_OF(classes); i++) {
-        if (classes[i] && strcmp(name, classes[i]) == 0) {
-            out->dtype = (fsdp_dtype)i;
-            out->class_name = classes[i];
+        name = fsdp_storage_class(FSDP_UINT8);
+    for (out->dtype = 0; out->dtype <= FSDP_LAST_DTYPE; out->dtype++) {
+        out->class_name = fsdp_storage_class(out->dtype);
+        if (out->class_name && strcmp(name, out->class_name) == 0)
             return FSDP_OK;
-        }
     }
     return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "its storage, a %s, is not supported; exclude it",
                      name);

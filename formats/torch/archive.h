@@ -31,6 +31,9 @@ typedef struct fsdp_storage {
 fsdp_status fsdp_archive_storage(fsdp_storage *out, const fsdp_archive *archive,
                                  const fsdp_py *persistent, fsdp_error *err);
 
+/* Such as "FloatStorage". NULL for the newer dtypes, which have no class. */
+const char *fsdp_storage_class(fsdp_dtype dtype);
+
 /* 0 for an unknown class. */
 size_t fsdp_storage_element_size(const char *class_name);
 

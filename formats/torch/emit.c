@@ -61,20 +61,7 @@ void fsdp_emit_dims(fsdp_buf *out, size_t ndim, const uint64_t *dims)
 /* The newer dtypes have no storage class: theirs is counted in bytes, and the tensor names them. */
 static void emit_tensor(fsdp_buf *out, fsdp_dtype dtype, const fsdp_box *box, size_t storage)
 {
-    static const char *const classes[FSDP_LAST_DTYPE + 1] = {
-        [FSDP_BOOL] = "BoolStorage",
-        [FSDP_UINT8] = "ByteStorage",
-        [FSDP_INT8] = "CharStorage",
-        [FSDP_INT16] = "ShortStorage",
-        [FSDP_INT32] = "IntStorage",
-        [FSDP_INT64] = "LongStorage",
-        [FSDP_FLOAT16] = "HalfStorage",
-        [FSDP_BFLOAT16] = "BFloat16Storage",
-        [FSDP_FLOAT32] = "FloatStorage",
-        [FSDP_FLOAT64] = "DoubleStorage",
-        [FSDP_COMPLEX64] = "ComplexFloatStorage",
-        [FSDP_COMPLEX128] = "ComplexDoubleStorage"};
-    const char *class = classes[dtype];
+    const char *class = fsdp_storage_class(dtype);
     uint64_t strides[FSDP_MAX_DIMS], stride = 1;
     char key[24];
 
