@@ -88,6 +88,12 @@ static int by_version(const void *a, const void *b)
     return strverscmp(*(const char *const *)a, *(const char *const *)b);
 }
 
+void fsdp_sort_file_names(fsdp_buf *names)
+{
+    if (names->size > 0)
+        qsort(names->data, names->size / sizeof(char *), sizeof(char *), by_version);
+}
+
 fsdp_status fsdp_glance_match(fsdp_buf *out, const fsdp_glance *glance, const char *glob,
                               fsdp_error *err)
 {
@@ -95,7 +101,6 @@ fsdp_status fsdp_glance_match(fsdp_buf *out, const fsdp_glance *glance, const ch
     for (const char *name = NULL; (name = fsdp_next_name(&glance->contents, name));)
         if (fnmatch(glob, name, FNM_PERIOD) == 0)
             fsdp_buf_add(out, &name, sizeof name);
-    if (out->size > 0)
-        qsort(out->data, out->size / sizeof(char *), sizeof(char *), by_version);
+    fsdp_sort_file_names(out);
     return fsdp_buf_check(out, err);
 }

@@ -24,10 +24,13 @@ bool fsdp_listing_next(fsdp_listed *out, fsdp_cursor *index);
 fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_listed *listed,
                               fsdp_error *err);
 
+/* Puts an array of strings in the order of the numbers in them: "rank2" before "rank10". */
+void fsdp_sort_file_names(fsdp_buf *names);
+
 /* Whether a directory has an entry that matches the glob. */
 bool fsdp_glance_has(const fsdp_glance *glance, const char *glob);
 
-/* Sets `out` to those entries, as an array of strings, in the order of the numbers in them. */
+/* Sets `out` to those entries, as a sorted array of strings. */
 fsdp_status fsdp_glance_match(fsdp_buf *out, const fsdp_glance *glance, const char *glob,
                               fsdp_error *err);
 

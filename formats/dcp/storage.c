@@ -1,6 +1,7 @@
 #include "formats/dcp/storage.h"
 
 #include "core/crc.h"
+#include "formats/listing.h"
 #include "formats/torch/stores.h"
 
 #include <limits.h>
@@ -37,31 +38,42 @@ static fsdp_status make_key(fsdp_dcp_storage *storage, const fsdp_py *name, cons
     return st == FSDP_OK ? fsdp_buf_check(key, err) : st;
 }
 
-static int by_version(const void *a, const void *b)
+/* The file of a storage record, without "." or empty parts, so that each file has one name and
+ * ranges in it can be seen to overlap. `out` has room for PATH_MAX bytes. */
+static fsdp_status read_path(char *out, const fsdp_py *info, fsdp_error *err)
 {
-    return strverscmp(*(const char *const *)a, *(const char *const *)b);
+    const fsdp_py *path = fsdp_py_attribute(info, "relative_path");
+    const char *at = fsdp_py_string(path);
+
+    if (!at || path->text.size >= PATH_MAX)
+        return malformed(err);
+    if (!fsdp_path_stays_inside(at, path->text.size))
+        return fsdp_damaged(err, "it names the file '%s', outside its directory", at);
+    for (bool starts_part = true; *at; at++) {
+        if (starts_part && (at[0] == '/' || (at[0] == '.' && at[1] == '/')))
+            continue;
+        starts_part = *at == '/';
+        *out++ = *at;
+    }
+    *out = '\0';
+    return FSDP_OK;
 }
 
-static fsdp_status collect_paths(fsdp_buf *paths, const fsdp_py *data, fsdp_error *err)
+/* `paths` becomes a sorted array of the strings in `seen`. */
+static fsdp_status collect_paths(fsdp_buf *paths, fsdp_interner *seen, const fsdp_py *data,
+                                 fsdp_error *err)
 {
-    fsdp_interner seen = {0};
     fsdp_status st = FSDP_OK;
+    char path[PATH_MAX];
 
-    for (size_t i = 1; st == FSDP_OK && i < data->items.count; i += 2) {
-        const fsdp_py *path = fsdp_py_attribute(data->items.at[i], "relative_path");
-        size_t known = seen.count, number;
-
-        if (!fsdp_py_string(path) || path->text.size >= PATH_MAX)
-            st = malformed(err);
-        else if (!fsdp_path_stays_inside(path->text.data, path->text.size))
-            st =
-                fsdp_damaged(err, "it names the file '%s', outside its directory", path->text.data);
-        else
-            st = fsdp_intern(&number, &seen, path->text.data, path->text.size, err);
-        if (seen.count > known)
-            fsdp_buf_add(paths, &path->text.data, sizeof(char *));
+    for (size_t i = 1, number; st == FSDP_OK && i < data->items.count; i += 2) {
+        st = read_path(path, data->items.at[i], err);
+        if (st == FSDP_OK)
+            st = fsdp_intern(&number, seen, path, strlen(path), err);
     }
-    fsdp_interner_free(&seen);
+    for (size_t i = 0; i < seen->count; i++)
+        fsdp_buf_add(paths, &(const char *){fsdp_interned_text(seen, i)}, sizeof(char *));
+    fsdp_sort_file_names(paths);
     return st == FSDP_OK ? fsdp_buf_check(paths, err) : st;
 }
 
@@ -70,13 +82,11 @@ static fsdp_status number_files(fsdp_interner *numbers, fsdp_source *source, con
 {
     int directory_size = (int)(fsdp_path_base(name) - name);
     fsdp_buf list = {0}, relative = {0};
-    fsdp_status st = collect_paths(&list, data, err);
-    size_t count = list.size / sizeof(char *), number;
+    fsdp_interner seen = {0};
+    fsdp_status st = collect_paths(&list, &seen, data, err);
     const char **paths = (const char **)list.data;
 
-    if (count > 0)
-        qsort(paths, count, sizeof *paths, by_version);
-    for (size_t i = 0; st == FSDP_OK && i < count; i++) {
+    for (size_t i = 0, number; st == FSDP_OK && i < list.size / sizeof *paths; i++) {
         st = fsdp_intern(&number, numbers, paths[i], strlen(paths[i]), err);
         relative.size = 0;
         fsdp_buf_printf(&relative, "%.*s%s", directory_size, name, paths[i]);
@@ -84,6 +94,7 @@ static fsdp_status number_files(fsdp_interner *numbers, fsdp_source *source, con
             st = relative.failed ? fsdp_fail_memory(err)
                                  : fsdp_stores_add_file(&number, source, relative.data, err);
     }
+    fsdp_interner_free(&seen);
     fsdp_buf_free(&relative);
     fsdp_buf_free(&list);
     return st;
@@ -92,11 +103,12 @@ static fsdp_status number_files(fsdp_interner *numbers, fsdp_source *source, con
 static fsdp_status read_extent(fsdp_extent *out, const fsdp_interner *files, const fsdp_py *info,
                                fsdp_error *err)
 {
-    const fsdp_py *path = fsdp_py_attribute(info, "relative_path");
     const fsdp_py *transforms = fsdp_py_attribute(info, "transform_descriptors");
     const char *last = fsdp_py_string(fsdp_py_item(transforms, fsdp_py_length(transforms) - 1));
+    char path[PATH_MAX];
 
-    if (!fsdp_interned(&out->file, files, path->text.data, path->text.size) ||
+    if (read_path(path, info, NULL) != FSDP_OK ||
+        !fsdp_interned(&out->file, files, path, strlen(path)) ||
         !fsdp_py_size(&out->offset, fsdp_py_attribute(info, "offset")) ||
         !fsdp_py_size(&out->size, fsdp_py_attribute(info, "length")))
         return malformed(err);

@@ -10,7 +10,6 @@
 #include "formats/torch/pieces.h"
 #include "formats/torch/tree.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define MAX_JSON_SIZE (256 * FSDP_MIB)
@@ -60,11 +59,6 @@ static fsdp_status parse_map(json_t **map, json_t **json, const char *text, size
     return st == FSDP_OK && !json_is_object(*map) ? fsdp_damaged(err, "it has no weight_map") : st;
 }
 
-static int by_version(const void *a, const void *b)
-{
-    return strverscmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 static fsdp_status collect_files(fsdp_buf *names, json_t *map, fsdp_error *err)
 {
     for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
@@ -77,8 +71,7 @@ static fsdp_status collect_files(fsdp_buf *names, json_t *map, fsdp_error *err)
             return fsdp_damaged(err, "it names the file '%s', outside its directory", name);
         fsdp_buf_add(names, &name, sizeof name);
     }
-    if (names->size > 0)
-        qsort(names->data, names->size / sizeof(char *), sizeof(char *), by_version);
+    fsdp_sort_file_names(names);
     return fsdp_buf_check(names, err);
 }
 

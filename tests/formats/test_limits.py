@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from support import SHOWCASE, dcp, reader
 from support.pickles import Raw, instance
@@ -32,6 +33,20 @@ def test_the_ranks_files_share_it_too(cli):
 def test_the_items_of_dcp_cannot_all_be_one_pickle(cli):
     dcp.write("ckpt", dict.fromkeys("abc", 1), edit=lambda info: info | {"offset": 0})
     assert "given for something else too" in cli.refuses("merge", "ckpt", "out.h5")
+
+
+@pytest.mark.parametrize("alias", ["./", ".//./"])
+def test_another_spelling_of_a_files_name_is_the_same_file(cli, alias):
+    def write(directory, **change):
+        prefixes = iter(["", alias])
+
+        def respell(info):
+            return info | change | {"relative_path": next(prefixes) + info["relative_path"]}
+
+        return dcp.write(directory, dict.fromkeys("ab", 1), edit=respell)
+
+    assert cli.json("inspect", write("sound"))["values"] == {"a": 1, "b": 1}
+    assert "given for something else too" in cli.refuses("merge", write("bad", offset=0), "out.h5")
 
 
 def test_a_mesh_that_refers_to_one_tuple_again_and_again(cli):
