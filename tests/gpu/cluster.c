@@ -1,5 +1,26 @@
 #include "cluster.h"
 
+#include <sched.h>
+
+void await_borrowed(process *p)
+{
+    ncclResult_t state = ncclInProgress;
+
+    while (state == ncclInProgress && sched_yield() == 0)
+        ON_GPU(p->gpu, ncclCommGetAsyncError(p->borrowed, &state));
+    ck_assert_int_eq(state, ncclSuccess);
+}
+
+static void connect_without_blocking(process *p, ncclUniqueId id)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+
+    config.blocking = 0;
+    ON_GPU(p->gpu, ncclCommInitRankConfig(&p->borrowed, (int)p->world_size, id, (int)p->rank,
+                                          &config) != ncclInProgress);
+    await_borrowed(p);
+}
+
 fsdp_comm *connect_nccl(process *p, int variant)
 {
     fsdp_nccl_options options = {sizeof options, .host = variant & WITH_HOST ? p->host : NULL,
@@ -18,7 +39,10 @@ fsdp_comm *connect_nccl(process *p, int variant)
     }
     memcpy(&same_id, &id, sizeof id);
     ck_assert(load_nccl());
-    ON_GPU(p->gpu, ncclCommInitRank(&p->borrowed, (int)p->world_size, same_id, (int)p->rank));
+    if (variant & NONBLOCKING)
+        connect_without_blocking(p, same_id);
+    else
+        ON_GPU(p->gpu, ncclCommInitRank(&p->borrowed, (int)p->world_size, same_id, (int)p->rank));
     ASSERT_OK(fsdp_comm_from_nccl(&comm, p->borrowed, p->gpu->device, &options, &err));
     return comm;
 }

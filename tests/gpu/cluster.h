@@ -19,11 +19,15 @@ void run_cluster(size_t world_size, void (*body)(process *p, int variant), int v
 enum {
     WITH_HOST = 1, /* messages go by the host comm */
     BORROWED = 2,  /* the communicator is the test's */
-    NCCL_VARIANTS = 4
+    NCCL_VARIANTS = 4,
+    NONBLOCKING = 4 /* a borrowed communicator does not block, as ours never does */
 };
 
 /* Its window is small, so that a gather takes many turns. */
 #define WINDOW_SIZE 300000
 fsdp_comm *connect_nccl(process *p, int variant);
+
+/* Until a borrowed communicator that does not block has no call in progress. */
+void await_borrowed(process *p);
 
 #endif

@@ -18,7 +18,8 @@
     X(cuStreamDestroy) X(cuStreamQuery) X(cuStreamSynchronize) X(cuModuleLoadData) \
     X(cuModuleGetFunction) X(cuLaunchKernel)
 #define NCCL_FUNCTIONS(X) \
-    X(ncclCommInitRank) X(ncclAllGather) X(ncclCommDestroy) X(ncclCommAbort)
+    X(ncclCommInitRank) X(ncclCommInitRankConfig) X(ncclCommGetAsyncError) X(ncclAllGather) \
+    X(ncclCommDestroy) X(ncclCommAbort)
 /* clang-format on */
 
 typedef struct {

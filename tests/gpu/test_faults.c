@@ -259,6 +259,31 @@ START_TEST(an_asynchronous_error_is_seen)
 }
 END_TEST
 
+static void give_up_while_connecting(process *p, int variant)
+{
+    fsdp_dict_options options = {sizeof options, .timeout = 0.6};
+    fsdp_comm *comm = connect_nccl(p, BORROWED | NONBLOCKING | WITH_HOST);
+    rig *r = rig_new(p->gpu, comm, FEW_ROWS);
+    fsdp_state *dict;
+
+    doubles->is_connecting = true;
+    barrier();
+    ASSERT_FAILS(fsdp_state_dict(&dict, comm, r->state, FSDP_KIND_FULL, &options, &err),
+                 FSDP_ERR_TIMEOUT, "NCCL timed out");
+    fsdp_comm_free(comm);
+    /* Only now does NCCL queue the gather, in our stream, which was empty and so seemed idle. */
+    doubles->is_connecting = false;
+    await_borrowed(p);
+    rig_free(r);
+    doubles->resources -= 3; /* that stream, the window and the ring */
+}
+
+START_TEST(a_communicator_that_is_still_connecting_keeps_our_stream)
+{
+    run_cluster(2, give_up_while_connecting, 0);
+}
+END_TEST
+
 static void stay_away(process *p, int variant)
 {
     fsdp_save_options options = {sizeof options, .timeout = 0.3};
@@ -328,6 +353,7 @@ const test_entry fault_tests[] = {{&any_call_may_fail, COUNT_OF(operations)},
                                   {&a_gpu_without_memory_pools_works, 1},
                                   {&any_call_of_a_gather_may_fail, 2},
                                   {&an_asynchronous_error_is_seen, 2},
+                                  {&a_communicator_that_is_still_connecting_keeps_our_stream, 1},
                                   {&an_absent_rank_is_named, NCCL_VARIANTS},
                                   {&nccl_is_not_called_behind_a_stuck_stream, 1},
                                   {&a_rank_that_never_joins_is_no_hang, 1},

@@ -53,6 +53,47 @@ START_TEST(a_dict_that_timed_out_does_not_write_into_the_next)
 }
 END_TEST
 
+/* The host fills the second dict at once, in pinned memory that a copy for the first is bound for.
+ */
+START_TEST(pinned_memory_is_not_reused_under_a_queued_copy)
+{
+    fsdp_dict_options pinned = {sizeof pinned, FSDP_DICT_OFFLOAD | FSDP_DICT_PINNED,
+                                .timeout = SHORT / 10};
+    fsdp_state *first = fsdp_state_new(), *second = fsdp_state_new(), *dict;
+    int32_t stale[] = {1, 2, 3}, fresh[] = {4, 5, 6};
+    gpu *g = gpu_open(0);
+    void *memory = gpu_allocate(g, sizeof stale);
+
+    gpu_store(g, memory, stale, sizeof stale);
+    fsdp_state_use_device(first, g->device);
+    fsdp_put(first, fsdp_state_root(first), "x",
+             fsdp_make_whole(first, FSDP_INT32, 1, DIMS(3), memory));
+    fsdp_put(second, fsdp_state_root(second), "x",
+             fsdp_make_whole(second, FSDP_INT32, 1, DIMS(3), fresh));
+    fsdp_state_use_device(second, g->device);
+    fsdp_put(second, fsdp_state_root(second), "y",
+             fsdp_make_whole(second, FSDP_INT32, 1, DIMS(1), memory));
+
+    /* From now on the device has pinned memory of that size to spare. */
+    ASSERT_OK(fsdp_state_dict(&dict, NULL, first, FSDP_KIND_FULL,
+                              &(fsdp_dict_options){sizeof pinned, pinned.flags}, &err));
+    fsdp_state_free(dict);
+    gpu_sleep(g, g->stream, 60);
+    ASSERT_FAILS(fsdp_state_dict(&dict, NULL, first, FSDP_KIND_FULL, &pinned, &err),
+                 FSDP_ERR_DEVICE, "did not finish");
+    gpu_wake(g);
+    pinned.timeout = 0;
+    ASSERT_OK(fsdp_state_dict(&dict, NULL, second, FSDP_KIND_FULL, &pinned, &err));
+    ck_assert_mem_eq(fsdp_node_part(fsdp_node_find(fsdp_state_root(dict), "x"), 0)->data, fresh,
+                     sizeof fresh);
+    fsdp_state_free(dict);
+    fsdp_state_free(second);
+    fsdp_state_free(first);
+    gpu_free(g, memory);
+    gpu_close(g);
+}
+END_TEST
+
 /* With a pool that holds all, and one that holds nothing. */
 START_TEST(a_background_save_keeps_its_own_timeout)
 {
@@ -78,5 +119,6 @@ END_TEST
 
 const test_entry timeout_tests[] = {{&a_stuck_stream_is_an_error_and_no_hang, 1},
                                     {&a_dict_that_timed_out_does_not_write_into_the_next, 1},
+                                    {&pinned_memory_is_not_reused_under_a_queued_copy, 1},
                                     {&a_background_save_keeps_its_own_timeout, 2},
                                     {0}};

@@ -10,6 +10,7 @@ typedef struct {
     const char *_Atomic failed_call;
     _Atomic bool has_no_pools;
     _Atomic bool network_is_down; /* NCCL moves nothing, and has an asynchronous error */
+    _Atomic bool is_connecting;   /* a communicator that does not block queues no work yet */
 
     /* So far. */
     _Atomic long device_allocations, pinned_allocations, copies_2d;

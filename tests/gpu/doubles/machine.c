@@ -147,6 +147,8 @@ void machine_queue(CUstream stream, const work *item, size_t size)
 {
     work *added = memcpy(need(malloc(size)), item, size);
 
+    if (stream->is_destroyed)
+        machine_abort("work is queued in a stream that was destroyed");
     added->next = NULL;
     *stream->end = added;
     stream->end = &added->next;

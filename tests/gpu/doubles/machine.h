@@ -56,7 +56,7 @@ struct CUstream_st {
     int gpu, number;
     work *first, **end;
     unsigned long queued, finished;
-    bool is_running;
+    bool is_running, is_destroyed;
     struct CUstream_st *held_up; /* it goes on as soon as this one lets it */
     struct CUstream_st *older;
 };

@@ -196,7 +196,7 @@ static void queue_launch(launch *l)
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 {
-    if (comm->polls_due > 0 && --comm->polls_due == 0)
+    if (comm->polls_due > 0 && !double_controls.is_connecting && --comm->polls_due == 0)
         queue_launch(&comm->pending);
     *state = double_controls.network_is_down || comm->has_lost_peer ? ncclRemoteError
              : comm->polls_due > 0 || !is_connected(comm)           ? ncclInProgress

@@ -40,6 +40,9 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 /* Its work stays, for whatever waits for it. */
 CUresult cuStreamDestroy(CUstream stream)
 {
+    machine_lock();
+    stream->is_destroyed = true;
+    machine_unlock();
     double_controls.resources--;
     return admit(__func__);
 }
