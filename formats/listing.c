@@ -11,7 +11,7 @@
 #define TAIL_SIZE FSDP_KIB
 
 /* The end of a zip has checksums of its contents; that of other files has data. */
-static fsdp_status take_stamp(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err)
+fsdp_status fsdp_listing_stamp(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err)
 {
     char tail[TAIL_SIZE];
     uint64_t file_size = 0;
@@ -39,7 +39,7 @@ fsdp_status fsdp_listing_add(fsdp_buf *index, const char *path, const char *name
     if (st == FSDP_OK)
         st = fsdp_files_add(files, *name ? path : NULL, *name ? name : path, err);
     if (st == FSDP_OK)
-        st = take_stamp(&stamp, files, 0, err);
+        st = fsdp_listing_stamp(&stamp, files, 0, err);
     fsdp_files_free(files);
     fsdp_buf_sized(index, name, strlen(name) + 1);
     fsdp_buf_u64(index, stamp);
@@ -67,7 +67,7 @@ fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_list
     uint64_t stamp = 0;
 
     if (st == FSDP_OK)
-        st = take_stamp(&stamp, source->files, *file, err);
+        st = fsdp_listing_stamp(&stamp, source->files, *file, err);
     if (st == FSDP_OK && stamp != listed->stamp)
         return fsdp_fail(err, FSDP_ERR_REPLACED, "%s was replaced while being read; try again",
                          fsdp_files_path(source->files, *file));

@@ -11,6 +11,9 @@ typedef struct fsdp_listed {
     uint64_t stamp;
 } fsdp_listed;
 
+/* Tells one version of a file from another by its size and last bytes. 0 if it is absent. */
+fsdp_status fsdp_listing_stamp(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err);
+
 /* A file that is absent is listed too; reading it will say so. */
 fsdp_status fsdp_listing_add(fsdp_buf *index, const char *path, const char *name, fsdp_error *err);
 
