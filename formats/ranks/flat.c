@@ -11,13 +11,17 @@
  */
 #define FSDP1_ALIGN_BYTES 16
 
+#define WHY_ORDER_MATTERS                                                                       \
+    "they got the wrong values, since the model's own order is needed (lists of [name, shape] " \
+    "pairs keep it)"
+
 #define wrong(err, ...) fsdp_fail(err, FSDP_ERR_ARGUMENT, __VA_ARGS__)
 
 typedef struct {
     fsdp_source *source;
     fsdp_arena *arena;
     json_t *units, *used;
-    uint64_t align;
+    uint64_t align, world_size;
     fsdp_buf name;
     const char *example; /* the name of a flat vector that there is */
 } unflattener;
@@ -58,8 +62,8 @@ static fsdp_status read_shape(fsdp_box *out, const json_t *json, const char *nam
     if (fsdp_json_dims(out->extent, &out->ndim, json))
         return FSDP_OK;
     return wrong(err,
-                 "'%s' needs a shape of at most %d whole numbers, such as [11, 6], or the name of "
-                 "the parameter that it is tied to",
+                 "'%s' needs a shape of at most %d whole numbers with no quotes or point, such as "
+                 "[11, 6], or the name of the parameter that it is tied to",
                  name, FSDP_MAX_DIMS);
 }
 
@@ -91,34 +95,40 @@ static fsdp_status measure(uint64_t *end, json_t *unit, uint64_t align, fsdp_err
     return FSDP_OK;
 }
 
-/* An aligned vector is also padded at its end, to a multiple of the number of its shards. */
-static bool fits(uint64_t end, uint64_t align, const fsdp_tensor *flat)
+/* An aligned vector is also padded at its end, to a multiple of the number of ranks. */
+static uint64_t ranks_of(const unflattener *u, const fsdp_tensor *flat)
 {
-    return (align > 0 ? round_up(end, fsdp_max(flat->layout->count, 1)) : end) ==
-           flat->info.elements;
+    return u->world_size > 0 ? u->world_size : fsdp_max(flat->layout->count, 1);
 }
 
 static fsdp_status check_length(const unflattener *u, json_t *unit, const fsdp_tensor *flat,
                                 fsdp_error *err)
 {
-    uint64_t end = 0, aligned = 0;
+    uint64_t end = 0, aligned = 0, ranks = ranks_of(u, flat), length = flat->info.elements;
     fsdp_status st = measure(&end, unit, fsdp_max(u->align, 1), err);
 
-    if (st != FSDP_OK || fits(end, u->align, flat))
+    if (st != FSDP_OK || end == length || (u->align > 0 && round_up(end, ranks) == length))
         return st;
     for (uint64_t size = fsdp_tensor_element_size(flat); size >= 2; size /= 2)
         if (measure(&aligned, unit, FSDP1_ALIGN_BYTES / size, NULL) == FSDP_OK &&
-            fits(aligned, FSDP1_ALIGN_BYTES / size, flat))
+            round_up(aligned, ranks) == length)
             return wrong(err,
                          "its parameters take %" PRIu64 " elements, but the vector has %" PRIu64
                          "; check for a missing one or, if the model had use_orig_params=True and "
                          "computed in %" PRIu64 " bits, set \"" FSDP_ALIGN_KEY "\": %" PRIu64
                          " at the top level",
-                         end, flat->info.elements, 8 * size, FSDP1_ALIGN_BYTES / size);
+                         end, length, 8 * size, FSDP1_ALIGN_BYTES / size);
+    if (u->align > 0 && end < length)
+        return wrong(err,
+                     "its parameters, padded for %" PRIu64 " rank%s, take %" PRIu64
+                     " elements, but the vector has %" PRIu64
+                     "; check for a missing one or, if the model was trained on another number of "
+                     "ranks, set \"" FSDP_WORLD_SIZE_KEY "\" to that at the top level",
+                     ranks, ranks == 1 ? "" : "s", round_up(end, ranks), length);
     return wrong(err,
                  "its parameters take %" PRIu64 " elements, but the vector has %" PRIu64
                  "; list each of the unit's parameters once, with its full shape",
-                 end, flat->info.elements);
+                 end, length);
 }
 
 static fsdp_status put(unflattener *u, fsdp_node *dict, const char *name, fsdp_node *node,
@@ -315,7 +325,8 @@ static fsdp_status apply(fsdp_source *source, const fsdp_flat_layout *file, fsdp
                      .arena = &source->catalog.arena,
                      .units = file->units,
                      .used = json_object(),
-                     .align = file->align};
+                     .align = file->align,
+                     .world_size = file->world_size};
     fsdp_status st = u.used ? visit(source->catalog.root, &u, true, err) : fsdp_fail_memory(err);
 
     if (st == FSDP_OK)
@@ -343,10 +354,14 @@ fsdp_status fsdp_apply_flat_layout(fsdp_source *source, const char *path, fsdp_e
     }
     if (file.seems_sorted)
         fsdp_source_note(source, FSDP_FOUND_REMARK, NULL,
-                         "%s has its parameters in alphabetical order; if a tool sorted them, they "
-                         "got the wrong values, since the model's own order is needed (lists of "
-                         "[name, shape] pairs keep it)",
+                         "%s has its parameters in alphabetical order; if a tool sorted "
+                         "them, " WHY_ORDER_MATTERS,
                          path);
+    else if (*file.early_bias)
+        fsdp_source_note(
+            source, FSDP_FOUND_REMARK, NULL,
+            "%s has '%s' before its weight; if a tool reordered the parameters, " WHY_ORDER_MATTERS,
+            path, file.early_bias);
     json_decref(file.units);
     return st;
 }

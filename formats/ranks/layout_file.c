@@ -1,7 +1,9 @@
 #include "formats/ranks/layout_file.h"
 
+#include "core/layout.h"
 #include "core/os.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define MAX_FILE_SIZE (256 * FSDP_MIB)
@@ -17,6 +19,8 @@ static fsdp_status parse(json_t **out, const char *text, size_t size, fsdp_error
 
     if (memchr(text, '\0', size))
         return wrong(err, "it is not UTF-8 text; save it in that encoding");
+    if (skipped + strspn(text + skipped, " \t\r\n") == size)
+        return wrong(err, "it is empty");
     *out = json_loadb(text + skipped, size - skipped, JSON_REJECT_DUPLICATES, &why);
     if (*out)
         return FSDP_OK;
@@ -83,20 +87,60 @@ static bool seems_sorted(json_t *units)
     return has_order;
 }
 
+/* Such as "fc.bias" just before "fc.weight". */
+static bool are_swapped(const char *first, const char *second)
+{
+    size_t size = strlen(first) - strlen("bias");
+
+    return fsdp_ends_with(first, "bias") && strncmp(first, second, size) == 0 &&
+           strcmp(second + size, "weight") == 0;
+}
+
+static const char *find_early_bias(json_t *units)
+{
+    for (void *at = json_object_iter(units); at; at = json_object_iter_next(units, at)) {
+        json_t *unit = json_object_iter_value(at);
+        const char *last = "";
+
+        for (void *in = json_object_iter(unit); in; in = json_object_iter_next(unit, in)) {
+            if (are_swapped(last, json_object_iter_key(in)))
+                return last;
+            last = json_object_iter_key(in);
+        }
+    }
+    return "";
+}
+
+/* Takes a number from among the units, if it is there. */
+static fsdp_status take_setting(uint64_t *out, json_t *units, const char *key, uint64_t most,
+                                fsdp_error *err)
+{
+    const json_t *json = json_object_get(units, key);
+
+    if (json && (!fsdp_json_size(out, json) || *out == 0 || *out > most))
+        return wrong(err,
+                     "\"%s\" must be a whole number from 1 to %" PRIu64 ", with no quotes or point",
+                     key, most);
+    json_object_del(units, key);
+    return FSDP_OK;
+}
+
 static fsdp_status read_units(fsdp_flat_layout *out, fsdp_error *err)
 {
-    const json_t *align = json_object_get(out->units, FSDP_ALIGN_KEY);
-    fsdp_status st = FSDP_OK;
+    fsdp_status st = take_setting(&out->align, out->units, FSDP_ALIGN_KEY, MAX_ALIGN, err);
 
-    if (align && (!fsdp_json_size(&out->align, align) || out->align == 0 || out->align > MAX_ALIGN))
-        return wrong(err,
-                     "\"" FSDP_ALIGN_KEY
-                     "\" must be a whole number from 1 to %d, with no quotes or point",
-                     MAX_ALIGN);
-    json_object_del(out->units, FSDP_ALIGN_KEY);
+    if (st == FSDP_OK)
+        st = take_setting(&out->world_size, out->units, FSDP_WORLD_SIZE_KEY, FSDP_MAX_FILES, err);
+    if (st != FSDP_OK)
+        return st;
+    if (out->world_size > 0 && out->align == 0)
+        return wrong(err, "\"" FSDP_WORLD_SIZE_KEY
+                          "\" is for the padding that goes with \"" FSDP_ALIGN_KEY
+                          "\"; set both or neither");
     if (json_object_size(out->units) == 0)
         return wrong(err, "it has no units; write {\"_flat_param\": {\"embed.weight\": [11, 6]}}");
     out->seems_sorted = seems_sorted(out->units);
+    snprintf(out->early_bias, sizeof out->early_bias, "%s", find_early_bias(out->units));
     for (void *at = json_object_iter(out->units); st == FSDP_OK && at;
          at = json_object_iter_next(out->units, at))
         st = read_unit(out->units, at, err);

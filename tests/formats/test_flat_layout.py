@@ -64,6 +64,25 @@ def test_padding_for_use_orig_params_is_suggested_but_not_assumed(cli):
     assert found == {"model.a": [1, 2, 3], "model.b": [[4, 5, 6], [7, 8, 9]]}
 
 
+def test_the_padding_of_a_resharded_vector_is_that_of_its_first_world_size(cli):
+    flat = np.array([1, 2, 3, 0, 4, 5, 6, 7, 8, 9, 0, 0], "f4")
+    save_ranks(3, lambda rank: {"_flat_param": rows(flat, rank, 3)})
+    cli("reshard", "ckpt", "two", "--world-size", 2, "--format", "dcp")
+    units = {"_flat_param": {"a": [3], "b": [2, 3]}, "align": 4}
+    message = cli.refuses("merge", "two", "out.safetensors", *layout(units))
+    assert "padded for 2 ranks, take 10 elements, but the vector has 12" in message
+    assert 'set "world_size"' in message
+    cli("merge", "two", "out.safetensors", *layout(units | {"world_size": 3}))
+    found = {name: array.tolist() for name, array in load_file("out.safetensors").items()}
+    assert found == {"a": [1, 2, 3], "b": [[4, 5, 6], [7, 8, 9]]}
+
+
+def test_an_aligned_vector_need_not_be_padded_at_its_end(cli):
+    cli("merge", LOCAL, "aligned.h5", *layout(LAYOUT | {"align": 1}))
+    cli("merge", LOCAL, "plain.h5", *layout(LAYOUT))
+    cli("diff", "aligned.h5", "plain.h5")
+
+
 @pytest.mark.parametrize("zstd", [False, True])
 def test_it_serves_dcp_too(cli, zstd):
     flat = np.arange(100, dtype="i4")
@@ -85,6 +104,14 @@ def test_sorted_keys_draw_a_warning_and_pairs_are_safe_from_sorting(cli):
     cli("diff", "pairs.h5", "plain.h5")
 
 
+def test_keys_in_any_other_order_draw_one_if_a_bias_comes_before_its_weight(cli):
+    backwards = {unit: dict(reversed(members.items())) for unit, members in LAYOUT.items()}
+    warning = cli("inspect", LOCAL, *layout(backwards)).stderr
+    assert "'norm.bias' before its weight" in warning
+    pairs = {unit: list(members.items()) for unit, members in backwards.items()}
+    assert cli("inspect", LOCAL, *layout(pairs)).stderr == ""
+
+
 def test_a_byte_order_mark_and_crlf_are_fine(cli):
     text = json.dumps(LAYOUT, indent=1).replace("\n", "\r\n")
     assert "frozen" in cli.json("inspect", LOCAL, *layout(text.encode("utf-8-sig")))["tensors"]
@@ -96,6 +123,7 @@ def test_a_byte_order_mark_and_crlf_are_fine(cli):
         (str(LAYOUT).encode(), "line 1, column 2"),
         (json.dumps(LAYOUT).encode("utf-16"), "not UTF-8"),
         (b'{"u": {"a": [1],\n"a": [2]}}', "line 2, column 3: duplicate"),
+        (b"\r\n", "it is empty"),
         ([], "it has no units"),
         ({"_flat_param": 94}, "unit '_flat_param': it must have its parameters"),
         (
@@ -108,11 +136,14 @@ def test_a_byte_order_mark_and_crlf_are_fine(cli):
         ),
         (with_root(frozen=[7]), "take 95 elements, but the vector has 94"),
         (with_root(frozen=[6.5]), "unit '_flat_param': 'frozen' needs a shape"),
+        (with_root(frozen=[6.0]), "with no quotes or point"),
         (with_root(frozen=[2**40, 2**40]), "'frozen' is too large"),
         (with_root(head="embed"), "'head' is tied to 'embed', which is no parameter's name"),
         (with_root(**{"layers.1.weight": [0]}), "another parameter named 'layers.1.weight'"),
         (with_root(**{"norm.num_batches_tracked": [0]}), "a unit lists no buffers"),
         (LAYOUT | {"align": True}, '"align" must be a whole number'),
+        (LAYOUT | {"align": 4, "world_size": 0}, '"world_size" must be a whole number'),
+        (LAYOUT | {"world_size": 2}, '"world_size" is for the padding that goes with "align"'),
     ],
 )
 def test_a_wrong_layout_is_explained(cli, content, words):
