@@ -2,6 +2,7 @@
 
 import argparse
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -10,6 +11,7 @@ from ranks import run
 from torch.distributed.checkpoint.state_dict import set_state_dict
 
 import fsdp_ckpt
+from support.torch_files import rows, save_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -85,3 +87,12 @@ def test_the_reader_neither_casts_nor_unpickles_unasked():
     assert_exact(state, {"w": saved["w"].bfloat16(), "args": None, "betas": (0.9, 1)})
     dcp.load(state, storage_reader=fsdp_ckpt.dcp.Reader("ckpt", cast=True, trust_pickle=True))
     assert state["args"] == saved["args"]
+
+
+def test_the_reader_warns_of_a_copy_that_it_chose_among_the_ranks():
+    whole = np.arange(2, dtype="f4")
+    save_ranks(2, lambda rank: {"w": rows(whole, rank, 2), "mean": np.full(1, rank, "f4")})
+    state, reader = {"mean": torch.ones(1)}, fsdp_ckpt.dcp.Reader("ckpt")
+    with pytest.warns(fsdp_ckpt.CheckpointWarning, match="rank 0's copy is used"):
+        dcp.load(state, storage_reader=reader)
+    assert (reader.report.conflicts, state["mean"].item()) == (["mean"], 0)

@@ -189,7 +189,8 @@ class Reader(StorageReader):
     def read_metadata(self) -> meta.Metadata:
         team = team_of(self.group, lane="dcp")
         self._source = Source(_needed(self.path), Selection(select=self.select))
-        self._entries, self.report = {}, Report(fingerprint=self._source.fingerprint)
+        self._entries = {}
+        self.report = Report(fingerprint=self._source.fingerprint, findings=self._source.notes)
         metadata = meta.Metadata({}, planner_data={})
         self._list(Stored(self._source, team.rank, team.size).root, (), metadata)
         return metadata
