@@ -4,26 +4,74 @@
 #include "progress.h"
 #include "text.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* On stderr even with --quiet or --json: nothing is dropped in silence. */
-static size_t name_omissions(const fsdp_report *report)
+/* More omissions of one sort than this share a line, lest they hide the other findings. */
+#define MAX_SEPARATE 8
+
+/* For an omission whose message ends in its quoted name, the size of the words before that. */
+static size_t opening_size(const fsdp_finding *finding)
+{
+    size_t size = strlen(finding->message), quoted = finding->name ? strlen(finding->name) + 2 : 0;
+
+    if (finding->type != FSDP_FOUND_OMITTED || quoted == 0 || size <= quoted ||
+        memcmp(finding->message + size - quoted + 1, finding->name, quoted - 2) != 0)
+        return 0;
+    return size - quoted;
+}
+
+/* How many findings from `first` on differ only in their names. */
+static size_t count_alike(const fsdp_report *report, size_t first)
+{
+    const fsdp_finding *model = fsdp_report_finding(report, first), *next;
+    size_t size = opening_size(model), count = 1;
+
+    while (size > 0 && (next = fsdp_report_finding(report, first + count)) &&
+           opening_size(next) == size && memcmp(next->message, model->message, size) == 0)
+        count++;
+    return count;
+}
+
+static void name_together(const fsdp_report *report, size_t first, size_t count)
+{
+    char *names = NULL;
+    size_t size;
+    FILE *list = must(open_memstream(&names, &size));
+
+    for (size_t i = 1; i < count; i++)
+        fprintf(list, "%s'%s'", i > 1 ? ", " : "", fsdp_report_finding(report, first + i)->name);
+    fclose(list);
+    complain("left out: %s, nor %zu more: %s", fsdp_report_finding(report, first)->message,
+             count - 1, (char *)must(names));
+    free(names);
+}
+
+/* On stderr even with --quiet or --json: nothing is dropped in silence. Returns whether any was. */
+static bool name_findings(const fsdp_report *report)
 {
     const fsdp_finding *finding;
-    size_t count = 0;
+    bool omits = false;
 
-    for (size_t i = 0; (finding = fsdp_report_finding(report, i)); i++) {
-        complain("%s%s", finding->type == FSDP_FOUND_OMITTED ? "left out: " : "", finding->message);
-        count += finding->type == FSDP_FOUND_OMITTED;
+    for (size_t i = 0, count; (finding = fsdp_report_finding(report, i)); i += count) {
+        count = count_alike(report, i);
+        if (count > MAX_SEPARATE) {
+            name_together(report, i, count);
+        } else {
+            complain("%s%s", finding->type == FSDP_FOUND_OMITTED ? "left out: " : "",
+                     finding->message);
+            count = 1;
+        }
+        omits |= finding->type == FSDP_FOUND_OMITTED;
     }
-    return count;
+    return omits;
 }
 
 static void print_report(const arguments *args, const fsdp_report *report)
 {
     const fsdp_summary *summary = fsdp_report_summary(report);
-    size_t omitted = name_omissions(report);
+    bool omits = name_findings(report);
     emitter json = {0};
     char *line;
 
@@ -39,8 +87,8 @@ static void print_report(const arguments *args, const fsdp_report *report)
     extend(&line, ", %s", show_bytes(summary->bytes).text);
     if (args->world_size > 0)
         extend(&line, " in %s", show_some(args->world_size, "shard").text);
-    if (omitted > 0)
-        extend(&line, " (%zu left out)", omitted);
+    if (omits)
+        extend(&line, ", less what is left out above");
     say("wrote %s: %s, fingerprint %016" PRIx64, args->operands[1], line, summary->fingerprint);
     free(line);
 }

@@ -265,7 +265,7 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     if (left_out && size > 0)
         fsdp_source_note(source, FSDP_FOUND_OMITTED, NULL,
                          "accelerate's RNG states and other files beside its DCP directories are "
-                         "left out: %.*s",
+                         "not read: %.*s",
                          (int)size, left_out);
     source->caveat = "DCP has no checksum for " METADATA
                      ", and torch gives its files no save id: the names, and whether all files "

@@ -129,7 +129,7 @@ fsdp_status fsdp_hf_find_assets(fsdp_hf_assets *assets, const fsdp_target *targe
         (assets->names.size == 0 || !has_file(fsdp_buf_string(&assets->directory), CONFIG)))
         fsdp_report_remark(target->report,
                            "found no " CONFIG " %s %s, and from_pretrained needs one; copy it to "
-                           "the output, or give its directory as the assets",
+                           "the output, or give its directory with --assets",
                            target->assets ? "in" : "beside",
                            target->assets ? target->assets : target->source_path);
     return st;

@@ -88,7 +88,8 @@ static fsdp_status explain(const fsdp_glance *glance, fsdp_error *err)
         fsdp_error_set(err, FSDP_ERR_UNSUPPORTED,
                        "%s is not a checkpoint in a format that this release reads: %s%s",
                        glance->path, list_formats(&known, false, false),
-                       glance->is_directory ? "; if there is one inside it, give that one's path"
+                       glance->is_directory ? "; if there is one inside it, give that one's path "
+                                              "('fsdp-ckpt list' shows those of a run)"
                                             : "");
     fsdp_buf_free(&parent);
     fsdp_buf_free(&known);

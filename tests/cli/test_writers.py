@@ -348,3 +348,12 @@ def test_hf_recovers_from_a_fault_between_its_renames(cli, fault):
     second.unlink()
     cli(*merge)
     assert sorted(os.listdir("out")) == ["model-00001-of-00001.safetensors", INDEX]
+
+
+def test_many_omissions_of_one_sort_share_a_line(cli):
+    values = cli.json("inspect", FSDP2)["values"]
+    result = cli("merge", FSDP2, "out.safetensors")
+    (line,) = result.stderr.splitlines()
+    assert all(f"'{name}'" in line for name in values)
+    assert "less what is left out above" in result.stdout
+    assert len(cli.json("merge", FSDP2, "again.safetensors")["notes"]) >= len(values) > 8

@@ -64,7 +64,7 @@ def test_a_part_of_a_model_says_so(cli):
 
 def test_accelerates_other_files_are_mentioned(cli):
     result = cli("merge", DATA / "accelerate-fsdp2-w2" / "ckpt", "one.h5")
-    assert "left out: random_states_0.pkl, random_states_1.pkl" in result.stderr
+    assert "not read: random_states_0.pkl, random_states_1.pkl" in result.stderr
 
 
 def test_two_models_of_accelerate_are_not_mixed(cli):
