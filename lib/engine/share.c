@@ -33,12 +33,22 @@ typedef struct {
     uint64_t element;
 } cut;
 
+/* A tied tensor is read once for each name. Only one of those readings may be in parts, since
+ * nothing says which reading an fsdp_partial belongs to. */
+static bool reads_again(const fsdp_sink *sink, const fsdp_item *item)
+{
+    for (const fsdp_item *earlier = sink->items; earlier < item; earlier++)
+        if (earlier->tensor == item->tensor || (item->other && earlier->other == item->other))
+            return true;
+    return item->tensor == item->other;
+}
+
 /* The elements that stay together. */
-static uint64_t grain_of(const fsdp_item *item)
+static uint64_t grain_of(const fsdp_sink *sink, const fsdp_item *item)
 {
     const fsdp_tensor *a = item->tensor, *b = item->other ? item->other : a;
 
-    if (a->sequential || b->sequential)
+    if (a->sequential || b->sequential || reads_again(sink, item))
         return a->info.elements;
     return FSDP_WINDOW_SIZE / fsdp_max(fsdp_tensor_element_size(a), fsdp_tensor_element_size(b));
 }
@@ -57,7 +67,7 @@ static cut cut_near(const fsdp_sink *sink, uint64_t byte)
             continue;
         }
         wanted = byte / fsdp_tensor_element_size(item->tensor);
-        grain = grain_of(item);
+        grain = grain_of(sink, item);
         below = wanted / grain * grain;
         above = fsdp_min(below + grain, item->tensor->info.elements);
         if (wanted - below <= above - wanted)

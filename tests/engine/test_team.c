@@ -254,6 +254,27 @@ START_TEST(a_tensor_that_is_written_twice_counts_once)
 }
 END_TEST
 
+/* With three ranks, a border falls in each of the two readings. */
+START_TEST(a_tied_tensor_is_checked_though_diff_reads_it_twice)
+{
+    const uint64_t size = 3 << 20;
+    char *data = allocate(size);
+    fsdp_state *s = fsdp_state_new();
+    fsdp_node *tensor = fsdp_make_whole(s, FSDP_UINT8, 1, &size, data);
+    job j = {DIFF, scratch("dcp"), scratch("dcp")};
+
+    fsdp_put(s, fsdp_state_root(s), "embedding", tensor);
+    fsdp_put(s, fsdp_state_root(s), "head", tensor);
+    ASSERT_OK(fsdp_save(NULL, NULL, scratch("in").text, s, NULL, &err));
+    run_rank(NULL, 0, &(job){RESHARD, scratch("in"), j.input, .shards = 1, .write.format = "dcp"});
+    ck_assert_uint_eq(same_as_alone(3, &j)->summary.unchecked_bytes, 0);
+    flip_byte(first_file("dcp/*.distcp").text, size / 2);
+    assert_fails(3, &j, FSDP_ERR_DAMAGED, "checksum does not match");
+    fsdp_state_free(s);
+    free(data);
+}
+END_TEST
+
 /* One tensor that dominates, as `name` in one shard, and as "dcp" in one zip entry. With `flawed`,
  * it has a NaN every so often. */
 static void save_big(const char *name, bool flawed)
@@ -442,6 +463,7 @@ const test_entry tests[] = {
     {&random_layouts_keep_their_bytes, 16},
     {&every_kind_of_input_serves, COUNT_OF(inputs)},
     {&a_tensor_that_is_written_twice_counts_once, 1},
+    {&a_tied_tensor_is_checked_though_diff_reads_it_twice, 1},
     {&each_rank_reads_its_share_of_one_tensor_and_no_more, 2 * VERBS},
     {&elements_are_counted_and_placed_across_ranks, 1},
     {&damage_is_found_whichever_rank_reads_it, 10},
