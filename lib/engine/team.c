@@ -1,10 +1,15 @@
 #include "engine/team.h"
 
 #include "core/abi.h"
+#include "core/crc.h"
 #include "engine/budget.h"
 #include "engine/open.h"
 #include "engine/partials.h"
 #include "engine/relay.h"
+#include "formats/listing.h"
+
+/* Opening every file on every rank would weigh on a parallel filesystem. */
+#define SAMPLED_FILES 16
 
 void fsdp_team_init(fsdp_team *team, fsdp_checkpoint *input, fsdp_checkpoint *other, bool together)
 {
@@ -13,6 +18,52 @@ void fsdp_team_init(fsdp_team *team, fsdp_checkpoint *input, fsdp_checkpoint *ot
     team->inputs[1] = other;
     team->job.source = &input->source;
     team->job.other = other ? &other->source : NULL;
+}
+
+static size_t input_count(const fsdp_team *team)
+{
+    return team->inputs[1] ? 2 : 1;
+}
+
+/* What fails here fails again, with a better message, if the job needs that file. */
+static uint64_t sample_files(const fsdp_checkpoint *input)
+{
+    size_t count = input->info.file_count;
+    uint64_t crc = 0, stamp;
+
+    for (size_t i = 0; i < count; i += fsdp_ceil_div(count, SAMPLED_FILES)) {
+        fsdp_listing_stamp(&stamp, input->source.files, i, NULL);
+        crc = fsdp_crc64(crc, &stamp, sizeof stamp);
+    }
+    return crc;
+}
+
+typedef struct {
+    const char *path;
+    uint64_t sample;
+} sighting;
+
+static fsdp_status compare_sample(void *context, size_t rank, fsdp_cursor theirs, fsdp_error *err)
+{
+    const sighting *ours = context;
+
+    if (fsdp_take_u64(&theirs) == ours->sample)
+        return FSDP_OK;
+    return fsdp_fail(err, FSDP_ERR_MISMATCH,
+                     "rank %zu finds other files at %s than rank 0; they must be on a filesystem "
+                     "that all ranks share, and stay as they are",
+                     rank, ours->path);
+}
+
+/* Rank 0 reads the metadata for all. Where data files have no save id, as torch's DCP has not,
+ * nothing else would keep hosts that each have another save at that path from mixing them. */
+static fsdp_status agree_on_files(fsdp_group *group, const fsdp_checkpoint *input)
+{
+    sighting ours = {input->source.path, sample_files(input)};
+    fsdp_buf payload = {.data = (char *)&ours.sample, .size = sizeof ours.sample};
+
+    return fsdp_announce(group, fsdp_collect(group, FSDP_OK, &payload, compare_sample, &ours),
+                         NULL);
 }
 
 fsdp_status fsdp_team_agree(fsdp_team *team, fsdp_status mine, const fsdp_resources *resources,
@@ -28,6 +79,9 @@ fsdp_status fsdp_team_agree(fsdp_team *team, fsdp_status mine, const fsdp_resour
         st = fsdp_import(&team->callers, sizeof team->callers, resources, &group->err);
     st = fsdp_agree_on(group, st, "%s %s %s", verb, team->watch.path, words);
     fsdp_buf_free(details);
+    for (size_t i = 0; st == FSDP_OK && group->size > 1 && i < input_count(team); i++)
+        st = agree_on_files(group, team->inputs[i]);
+
     return st == FSDP_OK ? fsdp_share_cpus(&team->callers, group) : st;
 }
 
@@ -58,7 +112,7 @@ static void start_watch(fsdp_team *team)
 
 static void gather_parts(fsdp_team *team, bool gather)
 {
-    for (size_t i = 0; i < FSDP_COUNT_OF(team->inputs) && team->inputs[i]; i++)
+    for (size_t i = 0; i < input_count(team); i++)
         team->inputs[i]->source.parts = gather ? &team->parts[i] : NULL;
 }
 
@@ -115,7 +169,7 @@ static fsdp_status conclude(fsdp_team *team, fsdp_error *err)
 {
     fsdp_status st = FSDP_OK;
 
-    for (size_t i = 0; st == FSDP_OK && i < FSDP_COUNT_OF(team->inputs) && team->inputs[i]; i++) {
+    for (size_t i = 0; st == FSDP_OK && i < input_count(team); i++) {
         if (team->group.size > 1)
             st = fsdp_check_unchanged(team->inputs[i], err);
         if (st == FSDP_OK)

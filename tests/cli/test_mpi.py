@@ -30,10 +30,11 @@ def launch(cli):
     if not (BUILD / "lib" / "libfsdp-ckpt-mpi.so.0").exists():
         pytest.skip("built without MPI")
 
-    def start(ranks, *args):
+    def start(ranks, *args, home="."):
         command = [MPIRUN]
         for rank in range(ranks):
-            command += ["-n", "1", "sh", "-c", WRAPPER, rank, cli.path, *args, "--mpi", ":"]
+            command += ["-n", "1", "-wdir", Path(home.format(rank)).resolve(), "sh", "-c", WRAPPER]
+            command += [Path(str(rank)).resolve(), cli.path, *args, "--mpi", ":"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(map(str, command[:-1]), text=True, **pipes)
 
@@ -94,6 +95,19 @@ def test_flat_parameters_are_checked_by_one_rank_each(launch, same):
         pytest.skip("the kernel does not count I/O")
     # A third for its rows, a third for a checksum, and MPI's own files.
     assert all(0.6 < int(words[1]) / WEIGHT.nbytes < 1 for words in counts)
+
+
+def test_ranks_that_see_different_saves_do_not_mix_them(launch):
+    for rank in range(2):
+        Path(f"host{rank}").mkdir()
+        dcp.write(f"host{rank}/in", {"w": dcp.Sharded(WEIGHT[:4] + rank, 2)})
+    out = Path("out").resolve()
+    status, _, message = finish(
+        launch(2, "reshard", "in", out, "--world-size", 2, home="host{}"), 2
+    )
+    assert status == 2
+    assert "rank 1 finds other files at in than rank 0" in message
+    assert not out.exists()
 
 
 def test_without_a_launcher_it_is_one_rank(cli, launch):
