@@ -2,6 +2,7 @@
 
 #include "core/abi.h"
 #include "core/crc.h"
+#include "core/os.h"
 #include "engine/budget.h"
 #include "engine/open.h"
 #include "engine/partials.h"
@@ -10,6 +11,8 @@
 
 /* Opening every file on every rank would weigh on a parallel filesystem. */
 #define SAMPLED_FILES 16
+
+#define PROGRESS_SECONDS 0.1
 
 void fsdp_team_init(fsdp_team *team, fsdp_checkpoint *input, fsdp_checkpoint *other, bool together)
 {
@@ -85,18 +88,25 @@ fsdp_status fsdp_team_agree(fsdp_team *team, fsdp_status mine, const fsdp_resour
     return st == FSDP_OK ? fsdp_share_cpus(&team->callers, group) : st;
 }
 
+static bool tell_caller(fsdp_team *team, uint64_t done, uint64_t total)
+{
+    team->told_bytes = done;
+    team->told_at = fsdp_seconds();
+    return !team->callers.progress ||
+           team->callers.progress(team->callers.progress_context, done, total);
+}
+
 /* Ranks have like shares, so one's progress stands for that of all, without a message. */
 static bool on_progress(void *context, uint64_t done, uint64_t total)
 {
-    const fsdp_team *team = context;
+    fsdp_team *team = context;
 
     if (team->group.size > 1) {
         done = done < total ? (uint64_t)((double)done / (double)total * (double)team->total_bytes)
                             : team->total_bytes;
         total = team->total_bytes;
     }
-    return !team->callers.progress ||
-           team->callers.progress(team->callers.progress_context, done, total);
+    return tell_caller(team, done, total);
 }
 
 static void start_watch(fsdp_team *team)
@@ -130,6 +140,9 @@ fsdp_status fsdp_team_execute(fsdp_team *team, fsdp_sink *sink, fsdp_error *err)
 
 fsdp_status fsdp_team_step(fsdp_team *team, fsdp_error *err)
 {
+    if (team->group.size > 1 && fsdp_seconds() >= team->told_at + PROGRESS_SECONDS &&
+        !tell_caller(team, team->told_bytes, team->total_bytes))
+        return fsdp_fail(err, FSDP_ERR_CANCELLED, "cancelled");
     team->watch.bytes++;
     fsdp_watch_tick(&team->watch);
     return fsdp_group_result(&team->watch.group, team->watch.verdict, err);

@@ -36,6 +36,8 @@ typedef struct fsdp_team {
     fsdp_checkpoint *inputs[2];
     fsdp_buf parts[2]; /* of fsdp_partial, for each input */
     fsdp_resources callers;
+    uint64_t told_bytes; /* what their progress callback last got, and when */
+    double told_at;
     fsdp_watch watch;
     const fsdp_team_ops *ops;
     void *context;
@@ -53,7 +55,8 @@ fsdp_status fsdp_team_run(fsdp_team *team, const fsdp_team_ops *ops, void *conte
 /* Within work(): runs the job into the sink. */
 fsdp_status fsdp_team_execute(fsdp_team *team, fsdp_sink *sink, fsdp_error *err);
 
-/* Within work(), between steps that are no job: keeps in touch, and fails if another rank has. */
+/* Within work(), between steps that are no job: keeps in touch, and fails if another rank has,
+ * or this one is told to stop. */
 fsdp_status fsdp_team_step(fsdp_team *team, fsdp_error *err);
 
 fsdp_status fsdp_team_end(fsdp_report **out, fsdp_team *team, fsdp_status st, fsdp_error *err);

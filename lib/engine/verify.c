@@ -329,7 +329,7 @@ static fsdp_status check_tensors(fsdp_buf *account, verification *v, fsdp_error 
                              finite && fsdp_dtype_is_float(catalog->tensors[i]->info.dtype), err);
     if (st == FSDP_OK) {
         fsdp_share_sink(&share, &survey.sink, &v->team.group);
-        v->team.total_bytes = share.total_bytes;
+
         source->is_thorough = true;
         st = fsdp_team_execute(&v->team, &share.sink, err);
         source->is_thorough = false;
@@ -351,6 +351,8 @@ static fsdp_status prepare(verification *v, fsdp_error *err)
 {
     const fsdp_catalog *catalog = &v->checkpoint->source.catalog;
 
+    for (size_t i = 0; i < catalog->tensor_count; i++)
+        v->team.total_bytes += catalog->tensors[i]->info.bytes;
     v->team.job.checksum = true;
     v->team.job.on_damage = note_damage;
     v->team.job.context = v;
