@@ -125,13 +125,13 @@ def test_a_signal_to_one_rank_stops_all_and_leaves_nothing(launch):
     header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
     Path("in.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode())
     os.truncate("in.safetensors", 8 + len(header) + size)
-    options = ["--world-size", 2, "--compress", "zstd", "--threads", 1, "--timeout", 8]
+    options = ["--world-size", 1, "--compress", "zstd", "--threads", 1]  # rank 1 only waits
     job = launch(2, "reshard", "in.safetensors", "out", *options)
-    while not list(Path("out").glob("shard-00001*")):
+    while not list(Path("out").glob("shard-*")):
         assert job.poll() is None
         time.sleep(0.001)
-    os.kill(int(Path("1.pid").read_text()), signal.SIGTERM)
-    assert finish(job, 2) == (2, "", "fsdp-ckpt: rank 1: cancelled\n")
+    os.kill(int(Path("0.pid").read_text()), signal.SIGTERM)
+    assert finish(job, 2) == (2, "", "fsdp-ckpt: rank 0: cancelled\n")
     assert not Path("out").exists()
 
 

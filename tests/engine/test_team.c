@@ -1,4 +1,5 @@
 /* Verify, diff and reshard, divided among ranks, give what one process gives. */
+#include "comm/rounds.h"
 #include "engine/checkpoint.h"
 #include "processes.h"
 #include "ranks.h"
@@ -9,7 +10,7 @@
 #include <unistd.h>
 
 #define MAX_RANKS 8
-#define TIMEOUT 2.0 /* it must outlast a pause of the scheduler's */
+#define PAUSE_MICROSECONDS 110000 /* longer than between two reports of progress */
 #define BIG_ROWS 1536
 #define BIG_COLUMNS 1024
 #define BIG_BYTES (sizeof(float) * BIG_ROWS * BIG_COLUMNS)
@@ -35,7 +36,6 @@ struct job {
     const char *select;
     size_t shards;
     fsdp_write_options write;
-    double timeout;
     fsdp_progress_fn progress; /* its context is the rank's number */
     void (*before)(job *mine, size_t rank);
     void (*once_open)(fsdp_checkpoint *input, size_t rank);
@@ -109,9 +109,9 @@ static void run_rank(fsdp_comm *comm, size_t rank, const void *context)
 
     if (j.before)
         j.before(&j, rank);
-    st = fsdp_open_together(&a, comm, j.timeout, j.input.text, &options, &out->err);
+    st = fsdp_open_together(&a, comm, 0, j.input.text, &options, &out->err);
     if (st == FSDP_OK && j.verb == DIFF)
-        st = fsdp_open_together(&b, comm, j.timeout, j.other.text, &options, &out->err);
+        st = fsdp_open_together(&b, comm, 0, j.other.text, &options, &out->err);
     if (st == FSDP_OK && j.once_open)
         j.once_open(a, rank);
     if (st == FSDP_OK)
@@ -137,11 +137,15 @@ static const outcome *run_team(size_t ranks, const job *j)
     return &outcomes[0];
 }
 
+/* One process's output is left under its format's name. */
 static const outcome *same_as_alone(size_t ranks, const job *j)
 {
     static outcome alone;
+    job own = *j;
 
-    run_rank(NULL, 0, j);
+    if (j->verb == RESHARD)
+        own.other = scratch(j->write.format);
+    run_rank(NULL, 0, &own);
     alone = outcomes[0];
     ck_assert_msg(alone.err.status == FSDP_OK, "%s", alone.err.message);
     ck_assert_str_eq(run_team(ranks, j)->err.message, "");
@@ -158,6 +162,17 @@ static void assert_fails(size_t ranks, const job *j, fsdp_status status, const c
     ck_assert_uint_eq(count_files("out"), 0);
 }
 
+/* For where something other than one process says what is right. */
+static const fsdp_summary *assert_sound(size_t ranks, const job *j)
+{
+    const outcome *got = run_team(ranks, j);
+
+    ck_assert_str_eq(got->err.message, "");
+    ck_assert_msg(got->summary.problems == 0 && got->summary.unchecked_bytes == 0, "%s",
+                  got->findings);
+    return &got->summary;
+}
+
 static void save_sample(fsdp_comm *comm, size_t rank, const void *s)
 {
     sample_save(s, comm, scratch("in").text, ((const sample *)s)->fingerprint,
@@ -166,21 +181,22 @@ static void save_sample(fsdp_comm *comm, size_t rank, const void *s)
 
 START_TEST(random_layouts_keep_their_bytes)
 {
-    uint64_t seed = (uint64_t)_i;
+    uint64_t seed = (uint64_t)_i, bytes = 0;
     sample s = sample_new(seed, _i % 4 == 0);
     job j = {RESHARD, scratch("in"), scratch("dcp"), .write.format = "dcp"};
 
+    for (size_t i = 0; i < SAMPLE_TENSORS; i++)
+        bytes += s.tensors[i].elements * s.tensors[i].element_size;
     run_ranks(3, save_sample, &s);
     for (int pass = 0; pass < 2; pass++) {
         job check = {VERIFY, j.other, j.input};
 
         j.shards = 1 + draw(&seed, 6);
-        ck_assert_uint_eq(same_as_alone(1 + draw(&seed, 5), &j)->summary.fingerprint,
-                          s.fingerprint);
+        ck_assert_uint_eq(assert_sound(1 + draw(&seed, 5), &j)->fingerprint, s.fingerprint);
         sample_check(&s, j.other.text);
         ck_assert_uint_eq(same_as_alone(2 + draw(&seed, 6), &check)->summary.unchecked_bytes, 0);
         check.verb = DIFF;
-        ck_assert_uint_eq(same_as_alone(2 + draw(&seed, 6), &check)->summary.problems, 0);
+        ck_assert_uint_eq(assert_sound(2 + draw(&seed, 6), &check)->bytes, bytes);
         j = (job){RESHARD, scratch("dcp"), scratch("hdf5"),
                   .write.compression = (fsdp_compression)draw(&seed, 2)};
     }
@@ -217,17 +233,12 @@ START_TEST(every_kind_of_input_serves)
     j.verb = DIFF;
     ck_assert_uint_eq(same_as_alone(MAX_RANKS, &j)->summary.problems, 0);
     for (size_t way = 0; way < 2; way++) {
-        job diff = {DIFF, scratch(way ? "dcp" : "hdf5"), scratch(way ? "one-dcp" : "one-hdf5")};
-
         j.verb = RESHARD;
         j.write = (fsdp_write_options){.format = way ? "dcp" : "hdf5",
                                        .dtype = (size_t)_i % 2 == way ? FSDP_BFLOAT16 : 0};
-        j.other = diff.input;
+        j.other = scratch(way ? "team-dcp" : "team-hdf5");
         same_as_alone(2 + 3 * way, &j);
-        j.other = diff.other;
-        run_rank(NULL, 0, &j);
-        ck_assert_uint_eq(same_as_alone(1, &diff)->summary.problems, 0);
-        ck_assert_uint_eq(outcomes[0].summary.unchecked_bytes, 0);
+        assert_sound(1, &(job){DIFF, j.other, scratch(j.write.format)});
     }
 }
 END_TEST
@@ -311,14 +322,15 @@ static void read_a_third(fsdp_comm *comm, const void *context)
 
 START_TEST(each_rank_reads_its_share_of_one_tensor_and_no_more)
 {
-    job j = {(verb)(_i % VERBS), scratch(_i < VERBS ? "in" : "dcp"),
-             scratch(_i % VERBS == DIFF ? "in" : "out"), .shards = 6};
-
     save_big("in", false);
-    if (bytes_read() > 0)
-        run_processes(3, false, read_a_third, &j);
-    else
+    if (bytes_read() == 0) {
         puts("skipped: the kernel does not count I/O");
+        return;
+    }
+    for (int i = 0; i < 2 * VERBS; i++)
+        run_processes(3, false, read_a_third,
+                      &(job){(verb)(i % VERBS), scratch(i < VERBS ? "in" : "dcp"),
+                             scratch(i % VERBS == DIFF ? "in" : "out"), .shards = 6});
 }
 END_TEST
 
@@ -333,25 +345,37 @@ START_TEST(elements_are_counted_and_placed_across_ranks)
 }
 END_TEST
 
+static void assert_damaged(const char *name, const char *file, bool casts)
+{
+    job j = {VERIFY, scratch(name), scratch("in"), .shards = 4};
+
+    ck_assert(strstr(same_as_alone(4, &j)->findings, "tensor 'big' [0:1536, 0:1024]"));
+    j.verb = DIFF;
+    assert_fails(3, &j, FSDP_ERR_DAMAGED, file);
+    j.verb = RESHARD;
+    j.other = scratch("out");
+    j.write.dtype = casts ? FSDP_FLOAT16 : FSDP_DTYPE_INVALID;
+    assert_fails(3, &j, FSDP_ERR_DAMAGED, file);
+}
+
 START_TEST(damage_is_found_whichever_rank_reads_it)
 {
-    const char *name = _i % 2 ? "dcp" : "in";
-    job j = {VERIFY, scratch(name), scratch("in"), .shards = 4};
+    const char *name = _i ? "dcp" : "in";
     test_path file;
 
     save_big("in", true);
-    file = first_file(_i % 2 ? "dcp/*.distcp" : "in/*.h5");
-    if (_i < 6)
-        flip_byte(file.text, BIG_BYTES / 8 * (size_t)(1 + _i));
-    else
-        ck_assert_int_eq(_i < 8 ? truncate(file.text, BIG_BYTES / 2) : unlink(file.text), 0);
-    ck_assert(strstr(same_as_alone(4, &j)->findings, "tensor 'big' [0:1536, 0:1024]"));
-    j.verb = DIFF;
-    assert_fails(3, &j, FSDP_ERR_DAMAGED, file.text);
-    j.verb = RESHARD;
-    j.other = scratch("out");
-    j.write.dtype = _i % 4 < 2 ? FSDP_FLOAT16 : FSDP_DTYPE_INVALID;
-    assert_fails(3, &j, FSDP_ERR_DAMAGED, file.text);
+    file = first_file(_i ? "dcp/*.distcp" : "in/*.h5");
+    for (size_t third = 0; third < 3; third++) {
+        uint64_t offset = BIG_BYTES / 8 + BIG_BYTES / 3 * third;
+
+        flip_byte(file.text, offset);
+        assert_damaged(name, file.text, third != 1);
+        flip_byte(file.text, offset);
+    }
+    ck_assert_int_eq(truncate(file.text, BIG_BYTES / 2), 0);
+    assert_damaged(name, file.text, false);
+    ck_assert_int_eq(unlink(file.text), 0);
+    assert_damaged(name, file.text, true);
 }
 END_TEST
 
@@ -433,42 +457,84 @@ static bool check_progress(void *rank, uint64_t done, uint64_t total)
 
 START_TEST(progress_is_that_of_the_whole_job)
 {
-    job j = {(verb)_i, scratch("in"), scratch(_i == DIFF ? "dcp" : "out"), .shards = 2,
-             .progress = check_progress};
-
     save_big("in", false);
-    same_as_alone(2, &j);
+    for (verb v = 0; v < VERBS; v++)
+        assert_sound(2, &(job){v, scratch("in"), scratch(v == DIFF ? "dcp" : "out"), .shards = 2,
+                               .progress = check_progress});
 }
 END_TEST
+
+static bool stop_rank_1_at_first(void *rank, uint64_t done, uint64_t total)
+{
+    return *(size_t *)rank != 1 || done > 0;
+}
+
+/* Rank 1 has no shard to write, but it has checksums of flat parameters to compare. */
+START_TEST(a_rank_may_be_stopped_while_it_only_checks)
+{
+    job j = {RESHARD, path_of(TEST_DATA "/ranks-fairscale-w3/ckpt"), scratch("out"), .shards = 1,
+             .progress = stop_rank_1_at_first};
+
+    assert_fails(2, &j, FSDP_ERR_CANCELLED, "rank 1: cancelled");
+}
+END_TEST
+
+static _Thread_local struct {
+    fsdp_comm *comm;
+    fsdp_comm_ops ops; /* its own */
+    uint64_t round;    /* at the last report of progress */
+} hurried;
+
+static _Atomic size_t reports_of_rank_0;
+
+static fsdp_status receive_patiently(void *context, size_t peer, void *data, size_t size,
+                                     double timeout, fsdp_error *err)
+{
+    return hurried.ops.receive(context, peer, data, size, 60, err);
+}
+
+/* Makes a round due at every report of progress, without depending on the scheduler. */
+static void hurry(fsdp_checkpoint *input, size_t rank)
+{
+    hurried.comm = input->comm;
+    hurried.ops = input->comm->ops;
+    input->comm->ops.receive = receive_patiently;
+    input->timeout = 1e-3;
+}
 
 /* With one worker and a pause at each report, there is a report for each window. */
 static bool dawdle(void *rank, uint64_t done, uint64_t total)
 {
-    if (*(size_t *)rank == 1 && done < total)
-        usleep((useconds_t)(TIMEOUT * 0.4e6));
+    if (done == total)
+        return true;
+    ck_assert_uint_gt(hurried.comm->round, hurried.round);
+    hurried.round = hurried.comm->round;
+    reports_of_rank_0 += *(size_t *)rank == 0;
+    usleep(PAUSE_MICROSECONDS);
     return true;
 }
 
-START_TEST(a_job_may_outlast_the_timeout)
+/* That is what lets a job outlast the timeout. */
+START_TEST(ranks_keep_in_touch_while_they_work)
 {
-    job j = {RESHARD,     scratch("in"),      scratch("out"),
-             .shards = 2, .timeout = TIMEOUT, .progress = dawdle};
-
     save_big("in", false);
-    same_as_alone(2, &j);
+    assert_sound(2, &(job){RESHARD, scratch("in"), scratch("out"), .shards = 2, .progress = dawdle,
+                           .once_open = hurry});
+    ck_assert_uint_ge(reports_of_rank_0, BIG_BYTES / 2 / FSDP_WINDOW_SIZE);
 }
 END_TEST
 
 const test_entry tests[] = {
-    {&random_layouts_keep_their_bytes, 16},
+    {&random_layouts_keep_their_bytes, RANDOM_CASES(16)},
     {&every_kind_of_input_serves, COUNT_OF(inputs)},
     {&a_tensor_that_is_written_twice_counts_once, 1},
     {&a_tied_tensor_is_checked_though_diff_reads_it_twice, 1},
-    {&each_rank_reads_its_share_of_one_tensor_and_no_more, 2 * VERBS},
+    {&each_rank_reads_its_share_of_one_tensor_and_no_more, 1},
     {&elements_are_counted_and_placed_across_ranks, 1},
-    {&damage_is_found_whichever_rank_reads_it, 10},
+    {&damage_is_found_whichever_rank_reads_it, 2},
     {&stored_fingerprints_are_checked_though_no_rank_reads_a_whole_tensor, 1},
     {&trouble_on_one_rank_is_everyones_and_leaves_nothing, 1},
-    {&progress_is_that_of_the_whole_job, VERBS},
-    {&a_job_may_outlast_the_timeout, 1},
+    {&progress_is_that_of_the_whole_job, 1},
+    {&a_rank_may_be_stopped_while_it_only_checks, 1},
+    {&ranks_keep_in_touch_while_they_work, 1},
     {0}};
