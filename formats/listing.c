@@ -51,7 +51,7 @@ fsdp_status fsdp_listing_of_one(fsdp_buf *out, const fsdp_glance *glance, fsdp_e
     return fsdp_listing_add(out, glance->path, "", err);
 }
 
-bool fsdp_listing_next(fsdp_listed *out, fsdp_cursor *index)
+bool fsdp_listing_next(fsdp_listed_file *out, fsdp_cursor *index)
 {
     size_t size = 0;
 
@@ -60,7 +60,7 @@ bool fsdp_listing_next(fsdp_listed *out, fsdp_cursor *index)
     return !index->failed && size > 0 && out->name[size - 1] == '\0';
 }
 
-fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_listed *listed,
+fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_listed_file *listed,
                               fsdp_error *err)
 {
     fsdp_status st = fsdp_stores_add_file(file, source, listed->name, err);

@@ -6,10 +6,10 @@
 
 #include "core/format.h"
 
-typedef struct fsdp_listed {
+typedef struct fsdp_listed_file {
     const char *name; /* "" for an input that is one file */
     uint64_t stamp;
-} fsdp_listed;
+} fsdp_listed_file;
 
 /* Tells one version of a file from another by its size and last bytes. 0 if it is absent. */
 fsdp_status fsdp_listing_stamp(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err);
@@ -21,10 +21,10 @@ fsdp_status fsdp_listing_add(fsdp_buf *index, const char *path, const char *name
 fsdp_status fsdp_listing_of_one(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err);
 
 /* False at the end. */
-bool fsdp_listing_next(fsdp_listed *out, fsdp_cursor *index);
+bool fsdp_listing_next(fsdp_listed_file *out, fsdp_cursor *index);
 
 /* Adds the file to a source that has stores. Another stamp is FSDP_ERR_REPLACED. */
-fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_listed *listed,
+fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_listed_file *listed,
                               fsdp_error *err);
 
 /* Puts an array of strings in the order of the numbers in them: "rank2" before "rank10". */

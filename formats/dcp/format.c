@@ -253,7 +253,7 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
 {
     fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
     uint64_t kind = fsdp_take_uint(&in, 1);
-    fsdp_status st = fsdp_stores_begin(source, err);
+    fsdp_status st = fsdp_stores_init(source, err);
     const char *left_out;
     size_t size = 0;
 

@@ -19,7 +19,7 @@ fsdp_status fsdp_dcp_list_safetensors(fsdp_buf *out, const fsdp_glance *glance, 
     return st;
 }
 
-static fsdp_status add_file(fsdp_join *join, const fsdp_listed *listed, fsdp_error *err)
+static fsdp_status add_file(fsdp_join *join, const fsdp_listed_file *listed, fsdp_error *err)
 {
     const char *number = listed->name + strcspn(listed->name, "0123456789");
     fsdp_st_file read = {0};
@@ -46,7 +46,7 @@ fsdp_status fsdp_dcp_open_safetensors(fsdp_source *source, fsdp_cursor *listing,
 {
     fsdp_join join = {.source = source, .shapes_grow = true};
     fsdp_status st = FSDP_OK;
-    fsdp_listed listed;
+    fsdp_listed_file listed;
 
     while (st == FSDP_OK && fsdp_listing_next(&listed, listing))
         st = add_file(&join, &listed, err);

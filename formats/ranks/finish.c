@@ -123,7 +123,7 @@ static fsdp_status finish_sharded(fsdp_node **out, finisher *f, fsdp_place *plac
 
 static int by_rank(const void *a, const void *b)
 {
-    return fsdp_order(((const fsdp_copy *)a)->rank, ((const fsdp_copy *)b)->rank);
+    return fsdp_order(((const fsdp_rank_copy *)a)->rank, ((const fsdp_rank_copy *)b)->rank);
 }
 
 /* A rank that saved nothing there gets an empty dict. The copies are in order. */
@@ -156,7 +156,7 @@ static fsdp_status finish_copies(fsdp_node **out, finisher *f, fsdp_place *place
     size_t first_rank = fsdp_copy_at(place, 0)->rank;
     fsdp_tensor *tensor;
 
-    qsort(place->copies.data, fsdp_copy_count(place), sizeof(fsdp_copy), by_rank);
+    qsort(place->copies.data, fsdp_copy_count(place), sizeof(fsdp_rank_copy), by_rank);
     *out = fsdp_copy_at(place, 0)->node;
     tensor = (*out)->type == FSDP_NODE_TENSOR ? (*out)->tensor : NULL;
     if (!place->differs) {

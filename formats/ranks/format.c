@@ -124,7 +124,7 @@ static fsdp_status find_rank(uint64_t *out, reader *r, const fsdp_rank_name *nam
     return FSDP_OK;
 }
 
-static fsdp_status add_file(reader *r, const fsdp_listed *listed, fsdp_error *err)
+static fsdp_status add_file(reader *r, const fsdp_listed_file *listed, fsdp_error *err)
 {
     fsdp_rank_name name = fsdp_parse_rank_name(listed->name);
     fsdp_job_facts facts = {0};
@@ -215,8 +215,8 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
 {
     reader r = {.source = source, .join.source = source};
     fsdp_cursor first = fsdp_cursor_over(index->data, index->size), second = first;
-    fsdp_status st = fsdp_stores_begin(source, err);
-    fsdp_listed listed;
+    fsdp_status st = fsdp_stores_init(source, err);
+    fsdp_listed_file listed;
 
     for (size_t family; st == FSDP_OK && fsdp_listing_next(&listed, &first);) {
         fsdp_rank_name name = fsdp_parse_rank_name(listed.name);

@@ -119,7 +119,7 @@ static fsdp_status add_copy(fsdp_join *join, fsdp_place *place, size_t rank, con
     fsdp_arena *arena = &join->source->catalog.arena;
     bool is_first = fsdp_copy_count(place) == 0;
     fsdp_status st = is_first ? FSDP_OK : compare(join, place, rank, node, err);
-    fsdp_copy copy = {.rank = rank};
+    fsdp_rank_copy copy = {.rank = rank};
 
     if (st != FSDP_OK)
         return st;

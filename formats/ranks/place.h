@@ -4,10 +4,10 @@
 
 #include "formats/torch/pieces.h"
 
-typedef struct fsdp_copy {
+typedef struct fsdp_rank_copy {
     size_t rank;
     fsdp_node *node; /* in the catalog's arena; equal copies may share one */
-} fsdp_copy;
+} fsdp_rank_copy;
 
 typedef struct fsdp_place {
     fsdp_node *refusal; /* why it is unreadable */
@@ -27,12 +27,12 @@ typedef struct fsdp_place {
 
 static inline size_t fsdp_copy_count(const fsdp_place *place)
 {
-    return place->copies.size / sizeof(fsdp_copy);
+    return place->copies.size / sizeof(fsdp_rank_copy);
 }
 
-static inline fsdp_copy *fsdp_copy_at(const fsdp_place *place, size_t index)
+static inline fsdp_rank_copy *fsdp_copy_at(const fsdp_place *place, size_t index)
 {
-    return (fsdp_copy *)place->copies.data + index;
+    return (fsdp_rank_copy *)place->copies.data + index;
 }
 
 /* Makes the place unreadable, unless it is already. Only a failure of another kind than damage or

@@ -191,7 +191,7 @@ static fsdp_status read_files(fsdp_node *by_file, fsdp_source *source, fsdp_curs
 {
     fsdp_arena *arena = &source->catalog.arena;
     fsdp_status st = FSDP_OK;
-    fsdp_listed listed;
+    fsdp_listed_file listed;
 
     while (st == FSDP_OK && fsdp_listing_next(&listed, in)) {
         fsdp_node *weights = NULL;
@@ -219,7 +219,7 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     json_t *json = NULL, *map = NULL;
     size_t size = 0, file;
     const char *text = fsdp_take_sized(&size, &in);
-    fsdp_status st = fsdp_stores_begin(source, err);
+    fsdp_status st = fsdp_stores_init(source, err);
 
     source->unchecked = true;
     catalog->kind = FSDP_KIND_FULL;

@@ -33,9 +33,9 @@ static bool is_shard(const fsdp_st_file *read, const char *path)
 static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_error *err)
 {
     fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
-    fsdp_status st = fsdp_stores_begin(source, err);
+    fsdp_status st = fsdp_stores_init(source, err);
     fsdp_st_file read = {0};
-    fsdp_listed listed;
+    fsdp_listed_file listed;
     size_t file = 0;
 
     source->unchecked = true;

@@ -83,7 +83,7 @@ const char *fsdp_storage_class(fsdp_dtype dtype)
     return classes[dtype];
 }
 
-static fsdp_status storage_type(fsdp_storage *out, const char *name, fsdp_error *err)
+static fsdp_status storage_type(fsdp_torch_storage *out, const char *name, fsdp_error *err)
 {
     if (strcmp(name, "UntypedStorage") == 0)
         name = fsdp_storage_class(FSDP_UINT8);
@@ -98,7 +98,7 @@ static fsdp_status storage_type(fsdp_storage *out, const char *name, fsdp_error 
 
 size_t fsdp_storage_element_size(const char *class_name)
 {
-    fsdp_storage storage;
+    fsdp_torch_storage storage;
 
     if (class_name[0] == 'Q')
         return strcmp(class_name, "QInt32Storage") == 0 ? 4 : 1;
@@ -106,7 +106,7 @@ size_t fsdp_storage_element_size(const char *class_name)
 }
 
 /* The id is ('storage', class, key, device, count). */
-fsdp_status fsdp_archive_storage(fsdp_storage *out, const fsdp_archive *archive,
+fsdp_status fsdp_archive_storage(fsdp_torch_storage *out, const fsdp_archive *archive,
                                  const fsdp_py *persistent, fsdp_error *err)
 {
     const fsdp_py *id = fsdp_py_is(persistent, FSDP_PY_PERSISTENT) ? persistent->id : NULL;
@@ -218,7 +218,7 @@ fsdp_status fsdp_archive_view(fsdp_view *out, const fsdp_archive *archive, const
     const fsdp_py *args = NULL;
     const char *kind = fsdp_py_is_tensor(tensor) ? unwrap(&args, tensor) : NULL;
     bool has_dtype = kind && strcmp(kind, "tensor_v3") == 0;
-    fsdp_storage storage;
+    fsdp_torch_storage storage;
     size_t stride_count;
     fsdp_status st;
 

@@ -22,13 +22,13 @@ fsdp_status fsdp_archive_open(fsdp_archive *archive, fsdp_range *range, fsdp_err
 void fsdp_archive_close(fsdp_archive *archive);
 
 /* What a persistent id refers to. An untyped storage is uint8. */
-typedef struct fsdp_storage {
+typedef struct fsdp_torch_storage {
     fsdp_zip_entry entry;
     fsdp_dtype dtype;
     const char *class_name; /* "FloatStorage" */
-} fsdp_storage;
+} fsdp_torch_storage;
 
-fsdp_status fsdp_archive_storage(fsdp_storage *out, const fsdp_archive *archive,
+fsdp_status fsdp_archive_storage(fsdp_torch_storage *out, const fsdp_archive *archive,
                                  const fsdp_py *persistent, fsdp_error *err);
 
 /* Such as "FloatStorage". NULL for the newer dtypes, which have no class. */

@@ -61,9 +61,9 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
     fsdp_job_facts facts = {0};
     fsdp_torch_tree tree = {.source = source, .arena = &source->catalog.arena, .facts = &facts};
-    fsdp_status st = fsdp_stores_begin(source, err);
+    fsdp_status st = fsdp_stores_init(source, err);
     fsdp_node **root = &source->catalog.root;
-    fsdp_listed listed;
+    fsdp_listed_file listed;
     size_t file = 0;
 
     source->catalog.kind = FSDP_KIND_FULL;

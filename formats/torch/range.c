@@ -19,7 +19,7 @@ struct fsdp_stream {
     char scratch[STEP];
 };
 
-void fsdp_range_rest(fsdp_range *range)
+static void drop_stream(fsdp_range *range)
 {
     if (range->stream)
         ZSTD_freeDCtx(range->stream->context);
@@ -31,7 +31,7 @@ static fsdp_status restart(fsdp_range *range, fsdp_error *err)
 {
     struct fsdp_stream *s;
 
-    fsdp_range_rest(range);
+    drop_stream(range);
     s = range->stream = malloc(sizeof *s);
     if (!s)
         return fsdp_fail_memory(err);
@@ -41,7 +41,7 @@ static fsdp_status restart(fsdp_range *range, fsdp_error *err)
     s->at_frame_end = false;
     if (s->context)
         return FSDP_OK;
-    fsdp_range_rest(range);
+    drop_stream(range);
     return fsdp_fail_memory(err);
 }
 
@@ -103,7 +103,7 @@ static fsdp_status measure(fsdp_range *range, fsdp_error *err)
             fsdp_buf_add(tail, range->stream->scratch, got);
         range->size = range->stream->position;
     }
-    fsdp_range_rest(range);
+    drop_stream(range);
     return st == FSDP_OK ? fsdp_buf_check(tail, err) : st;
 }
 
@@ -121,7 +121,7 @@ fsdp_status fsdp_range_open(fsdp_range *range, fsdp_files *files, const fsdp_ext
 
 void fsdp_range_close(fsdp_range *range)
 {
-    fsdp_range_rest(range);
+    drop_stream(range);
     fsdp_buf_free(&range->tail);
 }
 
@@ -138,7 +138,7 @@ static fsdp_status read_stream(fsdp_range *range, uint64_t offset, size_t size, 
     if (st == FSDP_OK)
         st = pull_exactly(range, data, size, err);
     if (st != FSDP_OK)
-        fsdp_range_rest(range);
+        drop_stream(range);
     return st;
 }
 

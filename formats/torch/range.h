@@ -47,7 +47,4 @@ typedef struct fsdp_spool {
 fsdp_status fsdp_range_spool(fsdp_range *range, fsdp_spool *spool, fsdp_error *err);
 void fsdp_spool_close(fsdp_spool *spool);
 
-/* Frees the stream, if any. */
-void fsdp_range_rest(fsdp_range *range);
-
 #endif

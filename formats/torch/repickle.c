@@ -118,7 +118,7 @@ static void emit_call(writer *w, fsdp_py *py)
 /* torch.storage._load_from_bytes(<a legacy torch.save of the storage>) */
 static void emit_storage(writer *w, fsdp_py *py)
 {
-    fsdp_storage storage;
+    fsdp_torch_storage storage;
     uint64_t count;
     size_t start;
 

@@ -1,7 +1,7 @@
 #include "formats/torch/stores.h"
 
 #include "formats/torch/pieces.h"
-#include "formats/torch/stream.h"
+#include "formats/torch/store_read.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -206,14 +206,14 @@ static void release(fsdp_source *source)
 }
 
 static const fsdp_source_ops ops = {.settle = settle,
-                                    .begin = fsdp_torch_begin,
-                                    .read = fsdp_torch_read,
-                                    .end = fsdp_torch_end,
+                                    .begin = fsdp_stores_begin_tensor,
+                                    .read = fsdp_stores_read,
+                                    .end = fsdp_stores_end_tensor,
                                     .check_file = check_file,
                                     .make_pass = make_pass,
                                     .release = release};
 
-fsdp_status fsdp_stores_begin(fsdp_source *source, fsdp_error *err)
+fsdp_status fsdp_stores_init(fsdp_source *source, fsdp_error *err)
 {
     state *s = calloc(1, sizeof *s);
 

@@ -18,7 +18,7 @@ typedef struct fsdp_store {
 } fsdp_store;
 
 /* Gives the source its functions and state. */
-fsdp_status fsdp_stores_begin(fsdp_source *source, fsdp_error *err);
+fsdp_status fsdp_stores_init(fsdp_source *source, fsdp_error *err);
 bool fsdp_has_stores(const fsdp_source *source);
 
 /* A tally for the source's pickles, from 0: how far they have grown beyond their own allowances. */

@@ -17,8 +17,9 @@ fsdp_dtype fsdp_dtype_part(fsdp_dtype dtype);
  * except for 64-bit integers beyond 2^53. */
 void fsdp_dtype_widen(double *out, fsdp_dtype dtype, const void *data, size_t count);
 
-/* Multiplies elements in place as torch does: by the factor rounded to the dtype. */
 bool fsdp_dtype_can_scale(fsdp_dtype dtype);
+
+/* Multiplies elements in place as torch does: by the factor rounded to the dtype. */
 void fsdp_dtype_scale(void *data, fsdp_dtype dtype, size_t count, double factor);
 
 #endif

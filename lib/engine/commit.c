@@ -104,7 +104,7 @@ static fsdp_status check_directory_is_free(const fsdp_commit *commit, const char
         return errno == ENOENT ? FSDP_OK : fsdp_fail_errno(err, errno, "%s", path);
     if (!S_ISDIR(info.st_mode))
         return fsdp_fail(err, FSDP_ERR_ARGUMENT, "%s is a file; shards need a directory", path);
-    present = fsdp_format_at(path);
+    present = fsdp_directory_owner(path);
     if (present && present->scheme != commit->scheme)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
                          "%s holds a %s checkpoint, which cannot be replaced in place; choose "

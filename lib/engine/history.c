@@ -213,7 +213,7 @@ static bool is_dcp_itself(const fsdp_history *history, const char *root)
     for (const fsdp_found *f = history->entries; f < history->entries + history->count; f++)
         if (f->format == &fsdp_hdf5_format || (f->is_directory && f->saved.step > 0))
             return false;
-    return fsdp_format_at(root) == &fsdp_dcp_format;
+    return fsdp_directory_owner(root) == &fsdp_dcp_format;
 }
 
 static fsdp_status fill(fsdp_history *history, const char *root, const fsdp_buf *names,

@@ -40,7 +40,7 @@ static const fsdp_format *recognise_path(const char *path)
     return format;
 }
 
-const fsdp_format *fsdp_format_at(const char *path)
+const fsdp_format *fsdp_directory_owner(const char *path)
 {
     const fsdp_format *format = recognise_path(path);
 
@@ -52,14 +52,14 @@ static bool writes(const fsdp_format *format, bool shards)
     return shards ? format->scheme != NULL : format->endings || format->model_scheme;
 }
 
-/* Lists the names of all formats, or of those that write what `directory` says. */
-static const char *list_formats(fsdp_buf *out, bool writers, bool directory)
+/* Lists the names of all formats, or of those that write what `shards` says. */
+static const char *list_formats(fsdp_buf *out, bool writers, bool shards)
 {
     for (const fsdp_format *const *format = fsdp_formats; *format; format++) {
-        if (writers && !writes(*format, directory))
+        if (writers && !writes(*format, shards))
             continue;
         fsdp_buf_printf(out, "%s%s", out->size > 0 ? ", " : "", (*format)->name);
-        if (writers && !directory && (*format)->endings)
+        if (writers && !shards && (*format)->endings)
             fsdp_buf_printf(out, " (%s)", (*format)->endings[0]);
     }
     return fsdp_buf_string(out);
@@ -142,13 +142,12 @@ const fsdp_format *fsdp_format_named(const char *name)
     return *format;
 }
 
-static const fsdp_format *default_writer(const char *path, bool directory)
+static const fsdp_format *default_writer(const char *path, bool shards)
 {
     for (const fsdp_format *const *format = fsdp_formats; *format; format++) {
-        if (directory && (*format)->scheme)
+        if (shards && (*format)->scheme)
             return *format;
-        for (const char *const *ending = (*format)->endings; !directory && ending && *ending;
-             ending++)
+        for (const char *const *ending = (*format)->endings; !shards && ending && *ending; ending++)
             if (fsdp_ends_with(path, *ending))
                 return *format;
     }
@@ -156,20 +155,20 @@ static const fsdp_format *default_writer(const char *path, bool directory)
 }
 
 fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const char *path,
-                               bool directory, fsdp_compression compression, fsdp_error *err)
+                               bool shards, fsdp_compression compression, fsdp_error *err)
 {
-    const fsdp_format *format = name ? fsdp_format_named(name) : default_writer(path, directory);
+    const fsdp_format *format = name ? fsdp_format_named(name) : default_writer(path, shards);
     fsdp_status st = FSDP_OK;
     fsdp_buf known = {0};
 
     if (!format && !name)
         st = fsdp_fail(err, FSDP_ERR_ARGUMENT,
                        "cannot tell a format from the ending of %s; use or name one of: %s", path,
-                       list_formats(&known, true, directory));
-    else if (!format || !writes(format, directory))
-        st = fsdp_fail(
-            err, FSDP_ERR_UNSUPPORTED, "this release cannot write %s as '%s', only as: %s",
-            directory ? "shards" : "one file", name, list_formats(&known, true, directory));
+                       list_formats(&known, true, shards));
+    else if (!format || !writes(format, shards))
+        st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                       "this release cannot write %s as '%s', only as: %s",
+                       shards ? "shards" : "one file", name, list_formats(&known, true, shards));
     else if ((unsigned)compression > FSDP_COMPRESS_ZSTD)
         st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "compression %u is unknown", (unsigned)compression);
     else if (compression != FSDP_COMPRESS_NONE && !format->compresses)

@@ -5,7 +5,7 @@
 #include "core/format.h"
 
 /* The format of the checkpoint that owns the directory at `path`, or NULL. */
-const fsdp_format *fsdp_format_at(const char *path);
+const fsdp_format *fsdp_directory_owner(const char *path);
 
 /* Recognises the input and reads its index, or says what it seems to be instead. */
 fsdp_status fsdp_read_index(const fsdp_format **format, fsdp_buf *index, const char *path,
@@ -15,6 +15,6 @@ const fsdp_format *fsdp_format_named(const char *name);
 
 /* The writer called `name` or, if that is NULL, the default one for this output. */
 fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const char *path,
-                               bool directory, fsdp_compression compression, fsdp_error *err);
+                               bool shards, fsdp_compression compression, fsdp_error *err);
 
 #endif

@@ -186,7 +186,7 @@ static bool might_pass(selection *s)
     return included && !excluded;
 }
 
-/* Gives a pruned container back its type. A sequence with a hole in it stays a dict keyed by
+/* Gives a filtered container back its type. A sequence with a hole in it stays a dict keyed by
  * position, which keeps the names; a per-rank entry keeps every rank's place. */
 static fsdp_node *restore_type(selection *s, const fsdp_node *original, fsdp_node *kept)
 {
@@ -212,7 +212,7 @@ static fsdp_node *restore_type(selection *s, const fsdp_node *original, fsdp_nod
 }
 
 /* NULL if nothing of the node is left. */
-static fsdp_node *prune(selection *s, fsdp_node *node, bool is_root)
+static fsdp_node *filter(selection *s, fsdp_node *node, bool is_root)
 {
     fsdp_node *kept;
 
@@ -226,7 +226,7 @@ static fsdp_node *prune(selection *s, fsdp_node *node, bool is_root)
     s->out_of_memory |= !kept;
     for (size_t i = 0; kept && i < node->items.count; i++) {
         size_t before = fsdp_name_enter(&s->name, node, i, is_root);
-        fsdp_node *child = prune(s, node->items.values[i], false);
+        fsdp_node *child = filter(s, node->items.values[i], false);
 
         if (child)
             s->out_of_memory |= !fsdp_node_add(s->arena, kept, key_of(s, node, i), child);
@@ -237,7 +237,7 @@ static fsdp_node *prune(selection *s, fsdp_node *node, bool is_root)
 
 static fsdp_status select_names(fsdp_node **root, selection *s, fsdp_error *err)
 {
-    fsdp_node *kept = prune(s, *root, true);
+    fsdp_node *kept = filter(s, *root, true);
 
     if (s->out_of_memory || s->name.failed || s->clean_name.failed)
         return fsdp_fail_memory(err);

@@ -3,7 +3,7 @@
  * is read only in part then counts as unchecked, unless other ranks read the rest. An entry that
  * has several views, or a strided one, is checked in a pass of its own, unless little of it is
  * wanted. */
-#include "formats/torch/stream.h"
+#include "formats/torch/store_read.h"
 
 #include "core/crc.h"
 #include "formats/torch/pieces.h"
@@ -31,8 +31,8 @@ typedef struct {
     open_piece *pieces[];
 } tensor_reader;
 
-fsdp_status fsdp_torch_begin(void **reader, fsdp_source *source, const fsdp_tensor *tensor,
-                             fsdp_error *err)
+fsdp_status fsdp_stores_begin_tensor(void **reader, fsdp_source *source, const fsdp_tensor *tensor,
+                                     fsdp_error *err)
 {
     tensor_reader *r = calloc(1, sizeof *r + tensor->layout->count * sizeof(open_piece *));
 
@@ -63,7 +63,7 @@ static void close_piece(tensor_reader *r, size_t index)
     r->pieces[index] = NULL;
 }
 
-uint64_t fsdp_torch_end(void *reader)
+uint64_t fsdp_stores_end_tensor(void *reader)
 {
     tensor_reader *r = reader;
     uint64_t unchecked;
@@ -212,7 +212,7 @@ static void clear_staging(void *staging)
     fsdp_buf_free(staging);
 }
 
-fsdp_status fsdp_torch_read(fsdp_source *source, fsdp_request *request, fsdp_error *err)
+fsdp_status fsdp_stores_read(fsdp_source *source, fsdp_request *request, fsdp_error *err)
 {
     fsdp_workspace *workspace = request->workspace;
     open_piece *piece;
