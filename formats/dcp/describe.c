@@ -1,5 +1,7 @@
 #include "formats/dcp/describe.h"
 
+#include "formats/torch/emit.h"
+
 #define METADATA_MODULE "torch.distributed.checkpoint.metadata"
 
 /* Places in the pickle's memo. */

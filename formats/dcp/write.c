@@ -4,6 +4,7 @@
 
 #include "core/repr.h"
 #include "formats/dcp/describe.h"
+#include "formats/torch/emit.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -7,6 +7,7 @@ format_sources += files(
   'match.c',
   'pack.c',
   'pickle.c',
+  'pickler.c',
   'pieces.c',
   'range.c',
   'repickle.c',

@@ -4,7 +4,7 @@
 #define FSDP_TORCH_PACK_H
 
 #include "core/sink.h"
-#include "formats/torch/emit.h"
+#include "formats/torch/pickler.h"
 
 /* The first member of a sink that adds seal() and release() to the functions below. */
 typedef struct fsdp_packer {

@@ -1,6 +1,6 @@
 #include "formats/torch/repickle.h"
 
-#include "formats/torch/opcodes.h"
+#include "formats/torch/emit.h"
 
 #include <string.h>
 
@@ -23,32 +23,18 @@ typedef struct {
 
 static void emit(writer *w, fsdp_py *py);
 
-static void op(writer *w, unsigned opcode)
-{
-    fsdp_buf_uint(w->out, opcode, 1);
-}
-
-static void op_with(writer *w, unsigned opcode, uint64_t argument, size_t width)
-{
-    op(w, opcode);
-    fsdp_buf_uint(w->out, argument, width);
-}
-
 static void emit_sized(writer *w, unsigned opcode, size_t width, const void *data, size_t size)
 {
-    op_with(w, opcode, size, width);
+    fsdp_emit_op_with(w->out, opcode, size, width);
     fsdp_buf_add(w->out, data, size);
 }
 
-static void emit_string(writer *w, const char *text)
-{
-    emit_sized(w, OP_BINUNICODE, 4, text, strlen(text));
-}
-
+/* Unlike fsdp_emit_int(), never one byte. An opaque object's bytes go into fingerprints, so no form
+ * that is written here may change. */
 static void emit_int(writer *w, int64_t value)
 {
     if (value >= INT32_MIN && value <= INT32_MAX)
-        op_with(w, OP_BININT, (uint64_t)value, 4);
+        fsdp_emit_op_with(w->out, OP_BININT, (uint64_t)value, 4);
     else
         emit_sized(w, OP_LONG1, 1, &value, sizeof value);
 }
@@ -56,13 +42,12 @@ static void emit_int(writer *w, int64_t value)
 static void emit_global(writer *w, const char *module, const char *name)
 {
     if (w->archive->pickle.protocol < 4) {
-        op(w, OP_GLOBAL);
-        fsdp_buf_printf(w->out, "%s\n%s\n", module, name);
+        fsdp_emit_global(w->out, module, name);
         return;
     }
-    emit_string(w, module);
-    emit_string(w, name);
-    op(w, OP_STACK_GLOBAL);
+    fsdp_emit_string(w->out, module);
+    fsdp_emit_string(w->out, name);
+    fsdp_emit_op(w->out, OP_STACK_GLOBAL);
 }
 
 static void memoize(writer *w, fsdp_py *py)
@@ -71,21 +56,21 @@ static void memoize(writer *w, fsdp_py *py)
 
     fsdp_buf_add(&w->memoized, &py, sizeof(fsdp_py *));
     py->memo = w->memoized.failed ? 0 : (uint32_t)index + 1;
-    op_with(w, OP_LONG_BINPUT, index, 4);
+    fsdp_emit_op_with(w->out, OP_LONG_BINPUT, index, 4);
 }
 
 /* A mark, the items, and the opcode that consumes them. */
 static void emit_items(writer *w, const fsdp_py *container, unsigned opcode)
 {
-    op(w, OP_MARK);
+    fsdp_emit_op(w->out, OP_MARK);
     for (size_t i = 0; i < container->items.count; i++)
         emit(w, container->items.at[i]);
-    op(w, opcode);
+    fsdp_emit_op(w->out, opcode);
 }
 
 static void emit_mutable(writer *w, fsdp_py *py, unsigned create, unsigned fill)
 {
-    op(w, create);
+    fsdp_emit_op(w->out, create);
     memoize(w, py);
     emit_items(w, py, fill);
 }
@@ -98,10 +83,10 @@ static void emit_call(writer *w, fsdp_py *py)
     emit(w, call->args);
     if (call->kwargs)
         emit(w, call->kwargs);
-    op(w, call->opcode);
+    fsdp_emit_op(w->out, call->opcode);
     if (py->memo) { /* its own arguments led back to it, and it was finished there */
-        op(w, OP_POP);
-        op_with(w, OP_LONG_BINGET, py->memo - 1, 4);
+        fsdp_emit_op(w->out, OP_POP);
+        fsdp_emit_op_with(w->out, OP_LONG_BINGET, py->memo - 1, 4);
         return;
     }
     memoize(w, py);
@@ -111,7 +96,7 @@ static void emit_call(writer *w, fsdp_py *py)
         emit_items(w, call->assigned, OP_SETITEMS);
     if (call->state) {
         emit(w, call->state);
-        op(w, OP_BUILD);
+        fsdp_emit_op(w->out, OP_BUILD);
     }
 }
 
@@ -126,21 +111,21 @@ static void emit_storage(writer *w, fsdp_py *py)
         return;
     count = storage.entry.size / fsdp_dtype_size(storage.dtype);
     emit_global(w, "torch.storage", "_load_from_bytes");
-    op(w, OP_MARK);
-    op_with(w, OP_BINBYTES, 0, 4);
+    fsdp_emit_op(w->out, OP_MARK);
+    fsdp_emit_op_with(w->out, OP_BINBYTES, 0, 4);
     start = w->out->size;
 
     fsdp_buf_add(w->out, legacy_opening, sizeof legacy_opening - 1);
-    op_with(w, OP_PROTO, 2, 1);
-    op(w, OP_MARK);
-    emit_string(w, "storage");
+    fsdp_emit_op_with(w->out, OP_PROTO, 2, 1);
+    fsdp_emit_op(w->out, OP_MARK);
+    fsdp_emit_string(w->out, "storage");
     emit_global(w, "torch", storage.class_name);
-    emit_string(w, "0");
-    emit_string(w, "cpu");
+    fsdp_emit_string(w->out, "0");
+    fsdp_emit_string(w->out, "cpu");
     emit_int(w, (int64_t)count);
     fsdp_buf_add(w->out, (unsigned char[]){OP_NONE, OP_TUPLE, OP_BINPERSID, OP_STOP}, 4);
     fsdp_buf_add(w->out, (unsigned char[]){OP_PROTO, 2, OP_EMPTY_LIST}, 3);
-    emit_string(w, "0");
+    fsdp_emit_string(w->out, "0");
     fsdp_buf_add(w->out, (unsigned char[]){OP_APPEND, OP_STOP}, 2);
     fsdp_buf_u64(w->out, count);
     if (fsdp_zip_load(w->out, w->archive->zip.range, &storage.entry, FSDP_MAX_PICKLE_SIZE,
@@ -148,8 +133,8 @@ static void emit_storage(writer *w, fsdp_py *py)
         return;
 
     memcpy(w->out->data + start - 4, &(uint32_t){(uint32_t)(w->out->size - start)}, 4);
-    op(w, OP_TUPLE);
-    op(w, OP_REDUCE);
+    fsdp_emit_op(w->out, OP_TUPLE);
+    fsdp_emit_op(w->out, OP_REDUCE);
     memoize(w, py);
 }
 
@@ -157,16 +142,16 @@ static void emit_fresh(writer *w, fsdp_py *py)
 {
     switch (py->type) {
     case FSDP_PY_NONE:
-        op(w, OP_NONE);
+        fsdp_emit_op(w->out, OP_NONE);
         break;
     case FSDP_PY_BOOL:
-        op(w, py->integer ? OP_NEWTRUE : OP_NEWFALSE);
+        fsdp_emit_op(w->out, py->integer ? OP_NEWTRUE : OP_NEWFALSE);
         break;
     case FSDP_PY_INT:
         emit_int(w, py->integer);
         break;
     case FSDP_PY_FLOAT:
-        op_with(w, OP_BINFLOAT, __builtin_bswap64((uint64_t)py->integer), 8);
+        fsdp_emit_op_with(w->out, OP_BINFLOAT, __builtin_bswap64((uint64_t)py->integer), 8);
         break;
     case FSDP_PY_LONG:
         emit_sized(w, OP_LONG4, 4, py->text.data, py->text.size);
@@ -218,7 +203,7 @@ static void emit(writer *w, fsdp_py *py)
     if (w->failure.status != FSDP_OK)
         return;
     if (py->memo) {
-        op_with(w, OP_LONG_BINGET, py->memo - 1, 4);
+        fsdp_emit_op_with(w->out, OP_LONG_BINGET, py->memo - 1, 4);
     } else if (w->depth < MAX_NESTING) {
         w->depth++;
         emit_fresh(w, py);
@@ -242,9 +227,9 @@ fsdp_status fsdp_repickle(fsdp_buf *out, uint64_t *budget, const fsdp_archive *a
         .out = out, .limit = start + fsdp_min(*budget, FSDP_MAX_PICKLE_SIZE), .archive = archive};
 
     /* The protocol tells Python whether module names are those of Python 2. */
-    op_with(&w, OP_PROTO, archive->pickle.protocol, 1);
+    fsdp_emit_op_with(out, OP_PROTO, archive->pickle.protocol, 1);
     emit(&w, object);
-    op(&w, OP_STOP);
+    fsdp_emit_op(out, OP_STOP);
     for (size_t i = 0; i < w.memoized.size / sizeof(fsdp_py *); i++)
         ((fsdp_py **)w.memoized.data)[i]->memo = 0;
     fsdp_buf_free(&w.memoized);
