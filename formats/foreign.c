@@ -1,6 +1,6 @@
 #include "formats/foreign.h"
 
-#include "formats/listing.h"
+#include "formats/glance.h"
 
 #include <string.h>
 

@@ -4,8 +4,6 @@
 #include "formats/foreign.h"
 #include "formats/torch/stores.h"
 
-#include <fnmatch.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define TAIL_SIZE FSDP_KIB
@@ -74,33 +72,12 @@ fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_list
     return st;
 }
 
-bool fsdp_glance_has(const fsdp_glance *glance, const char *glob)
+fsdp_status fsdp_listing_open_one(size_t *file, fsdp_source *source, const fsdp_buf *index,
+                                  fsdp_error *err)
 {
-    for (const char *name = NULL;
-         glance->is_directory && (name = fsdp_next_name(&glance->contents, name));)
-        if (fnmatch(glob, name, FNM_PERIOD) == 0)
-            return true;
-    return false;
-}
+    fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
+    fsdp_listed_file listed;
 
-static int by_version(const void *a, const void *b)
-{
-    return strverscmp(*(const char *const *)a, *(const char *const *)b);
-}
-
-void fsdp_sort_file_names(fsdp_buf *names)
-{
-    if (names->size > 0)
-        qsort(names->data, names->size / sizeof(char *), sizeof(char *), by_version);
-}
-
-fsdp_status fsdp_glance_match(fsdp_buf *out, const fsdp_glance *glance, const char *glob,
-                              fsdp_error *err)
-{
-    out->size = 0;
-    for (const char *name = NULL; (name = fsdp_next_name(&glance->contents, name));)
-        if (fnmatch(glob, name, FNM_PERIOD) == 0)
-            fsdp_buf_add(out, &name, sizeof name);
-    fsdp_sort_file_names(out);
-    return fsdp_buf_check(out, err);
+    return fsdp_listing_next(&listed, &in) ? fsdp_listing_open(file, source, &listed, err)
+                                           : fsdp_damaged(err, "the index is garbled");
 }

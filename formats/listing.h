@@ -27,14 +27,8 @@ bool fsdp_listing_next(fsdp_listed_file *out, fsdp_cursor *index);
 fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_listed_file *listed,
                               fsdp_error *err);
 
-/* Puts an array of strings in the order of the numbers in them: "rank2" before "rank10". */
-void fsdp_sort_file_names(fsdp_buf *names);
-
-/* Whether a directory has an entry that matches the glob. */
-bool fsdp_glance_has(const fsdp_glance *glance, const char *glob);
-
-/* Sets `out` to those entries, as a sorted array of strings. */
-fsdp_status fsdp_glance_match(fsdp_buf *out, const fsdp_glance *glance, const char *glob,
-                              fsdp_error *err);
+/* The same for the index that fsdp_listing_of_one() made. */
+fsdp_status fsdp_listing_open_one(size_t *file, fsdp_source *source, const fsdp_buf *index,
+                                  fsdp_error *err);
 
 #endif

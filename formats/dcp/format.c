@@ -4,7 +4,7 @@
 #include "formats/dcp/write.h"
 #include "formats/foreign.h"
 #include "formats/formats.h"
-#include "formats/listing.h"
+#include "formats/glance.h"
 #include "formats/notes.h"
 #include "formats/ranks/join.h"
 #include "formats/torch/stores.h"
@@ -95,7 +95,7 @@ static fsdp_status add_metadata(fsdp_buf *out, const char *directory, const char
 static fsdp_status check_ranks(const fsdp_glance *glance, const fsdp_buf *list, fsdp_error *err)
 {
     size_t count = list->size / sizeof(char *);
-    fsdp_buf ranks = {0}, missing = {0};
+    fsdp_buf ranks = {0};
     uint64_t world_size = 0;
     fsdp_status st;
 
@@ -105,14 +105,9 @@ static fsdp_status check_ranks(const fsdp_glance *glance, const fsdp_buf *list, 
                 fsdp_max(world_size, fsdp_min(strtoull(name + 2, NULL, 10), FSDP_MAX_FILES) + 1);
     for (size_t i = 0; i < count; i++)
         fsdp_buf_u64(&ranks, strtoull(((const char **)list->data)[i] + 2, NULL, 10));
-    st = fsdp_buf_check(&ranks, err);
-    if (st == FSDP_OK &&
-        fsdp_list_missing_ranks(&missing, (const uint64_t *)ranks.data, count, world_size))
-        st = fsdp_damaged(err, "%s: of %" PRIu64 " ranks, %s missing among the files like %s",
-                          glance->path, world_size, fsdp_buf_string(&missing),
-                          *(const char **)list->data);
+    st =
+        fsdp_check_ranks_present(&ranks, world_size, glance->path, *(const char **)list->data, err);
     fsdp_buf_free(&ranks);
-    fsdp_buf_free(&missing);
     return st;
 }
 

@@ -1,5 +1,6 @@
 #include "formats/dcp/sharded_safetensors.h"
 
+#include "formats/glance.h"
 #include "formats/listing.h"
 #include "formats/notes.h"
 #include "formats/ranks/join.h"

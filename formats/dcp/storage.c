@@ -1,7 +1,7 @@
 #include "formats/dcp/storage.h"
 
 #include "core/crc.h"
-#include "formats/listing.h"
+#include "formats/glance.h"
 #include "formats/torch/stores.h"
 
 #include <limits.h>

@@ -2,6 +2,7 @@
 #include "core/intern.h"
 #include "formats/foreign.h"
 #include "formats/formats.h"
+#include "formats/glance.h"
 #include "formats/listing.h"
 #include "formats/ranks/fairscale.h"
 #include "formats/ranks/flat.h"
@@ -172,7 +173,7 @@ static const char *name_of(const reader *r, const member *m)
 static fsdp_status check_family(const reader *r, const member *members, size_t count,
                                 fsdp_error *err)
 {
-    fsdp_buf ranks = {0}, missing = {0};
+    fsdp_buf ranks = {0};
     fsdp_status st;
 
     for (size_t i = 1; i < count; i++)
@@ -184,14 +185,8 @@ static fsdp_status check_family(const reader *r, const member *members, size_t c
                              name_of(r, &members[i]));
     for (size_t i = 0; i < count; i++)
         fsdp_buf_u64(&ranks, members[i].rank);
-    st = fsdp_buf_check(&ranks, err);
-    if (st == FSDP_OK &&
-        fsdp_list_missing_ranks(&missing, (const uint64_t *)ranks.data, count, r->world_size))
-        st = fsdp_damaged(err, "%s: of %" PRIu64 " ranks, %s missing among the files like %s",
-                          r->source->path, r->world_size, fsdp_buf_string(&missing),
-                          name_of(r, members));
+    st = fsdp_check_ranks_present(&ranks, r->world_size, r->source->path, name_of(r, members), err);
     fsdp_buf_free(&ranks);
-    fsdp_buf_free(&missing);
     return st;
 }
 

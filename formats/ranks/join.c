@@ -228,14 +228,13 @@ void fsdp_join_free(fsdp_join *join)
     fsdp_arena_free(&join->arena);
 }
 
-bool fsdp_list_missing_ranks(fsdp_buf *out, const uint64_t *ranks, size_t count, size_t world_size)
+/* Appends "rank 3 is" or "ranks 1, 4-7 are". */
+static void list_missing(fsdp_buf *out, const uint64_t *ranks, size_t count, size_t world_size)
 {
     bool is_one = count + 1 == world_size;
     uint64_t next = 0;
     size_t listed = 0;
 
-    if (count >= world_size)
-        return false;
     fsdp_buf_text(out, is_one ? "rank" : "ranks");
     for (size_t i = 0; i <= count; i++) {
         uint64_t end = i < count ? ranks[i] : world_size;
@@ -249,5 +248,20 @@ bool fsdp_list_missing_ranks(fsdp_buf *out, const uint64_t *ranks, size_t count,
     }
     fsdp_buf_printf(out, "%s %s", listed > RANGES_IN_A_LIST ? " and more" : "",
                     is_one ? "is" : "are");
-    return true;
+}
+
+fsdp_status fsdp_check_ranks_present(const fsdp_buf *ranks, size_t world_size,
+                                     const char *directory, const char *example, fsdp_error *err)
+{
+    size_t count = ranks->size / sizeof(uint64_t);
+    fsdp_status st = fsdp_buf_check(ranks, err);
+    fsdp_buf missing = {0};
+
+    if (st != FSDP_OK || count >= world_size)
+        return st;
+    list_missing(&missing, (const uint64_t *)ranks->data, count, world_size);
+    st = fsdp_damaged(err, "%s: of %zu ranks, %s missing among the files like %s", directory,
+                      world_size, fsdp_buf_string(&missing), example);
+    fsdp_buf_free(&missing);
+    return st;
 }

@@ -30,8 +30,9 @@ fsdp_status fsdp_join_finish(fsdp_join *join, size_t world_size, bool record_sha
                              fsdp_error *err);
 void fsdp_join_free(fsdp_join *join);
 
-/* Appends "rank 3 is" or "ranks 1, 4-7 are", for those below `world_size` that an ascending list
- * of `count` ranks lacks. False if it lacks none. */
-bool fsdp_list_missing_ranks(fsdp_buf *out, const uint64_t *ranks, size_t count, size_t world_size);
+/* FSDP_ERR_DAMAGED, naming the absent ones, unless `ranks` has all below `world_size`. It is an
+ * ascending array of uint64_t, one for each file like `example` in the directory. */
+fsdp_status fsdp_check_ranks_present(const fsdp_buf *ranks, size_t world_size,
+                                     const char *directory, const char *example, fsdp_error *err);
 
 #endif

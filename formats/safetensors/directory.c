@@ -3,6 +3,7 @@
  * listing. */
 #include "formats/foreign.h"
 #include "formats/formats.h"
+#include "formats/glance.h"
 #include "formats/listing.h"
 #include "formats/safetensors/directory_write.h"
 #include "formats/safetensors/header.h"

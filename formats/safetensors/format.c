@@ -32,17 +32,14 @@ static bool is_shard(const fsdp_st_file *read, const char *path)
 
 static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_error *err)
 {
-    fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
     fsdp_status st = fsdp_stores_init(source, err);
     fsdp_st_file read = {0};
-    fsdp_listed_file listed;
     size_t file = 0;
 
     source->unchecked = true;
     source->catalog.kind = FSDP_KIND_FULL;
     if (st == FSDP_OK)
-        st = fsdp_listing_next(&listed, &in) ? fsdp_listing_open(&file, source, &listed, err)
-                                             : fsdp_damaged(err, "the index is garbled");
+        st = fsdp_listing_open_one(&file, source, index, err);
     if (st == FSDP_OK)
         st = fsdp_st_read_file(&read, source, &source->catalog.arena, file, err);
     if (st == FSDP_OK && is_shard(&read, source->path))

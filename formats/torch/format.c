@@ -58,18 +58,15 @@ static fsdp_status read_lone_rank(fsdp_source *source, fsdp_error *err)
 
 static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_error *err)
 {
-    fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
     fsdp_job_facts facts = {0};
     fsdp_torch_tree tree = {.source = source, .arena = &source->catalog.arena, .facts = &facts};
     fsdp_status st = fsdp_stores_init(source, err);
     fsdp_node **root = &source->catalog.root;
-    fsdp_listed_file listed;
     size_t file = 0;
 
     source->catalog.kind = FSDP_KIND_FULL;
     if (st == FSDP_OK)
-        st = fsdp_listing_next(&listed, &in) ? fsdp_listing_open(&file, source, &listed, err)
-                                             : fsdp_damaged(err, "the index is garbled");
+        st = fsdp_listing_open_one(&file, source, index, err);
     if (st == FSDP_OK)
         st = fsdp_torch_read_file(root, &tree, file, err);
     if (st == FSDP_OK)
