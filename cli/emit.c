@@ -21,7 +21,7 @@ static void print_string(const char *text, size_t size)
         }
         if (code == '"' || code == '\\')
             printf("\\%c", text[i]);
-        else if (code < ' ' || (code >= 0x7f && code < 0xa0) || (code >= 0xd800 && code < 0xe000))
+        else if (!is_printable(code))
             printf("\\u%04" PRIx32, code);
         else
             fwrite(text + i, 1, length, stdout);
@@ -109,6 +109,14 @@ void emit_bool(emitter *json, const char *key, bool value)
 void emit_uint(emitter *json, const char *key, uint64_t value)
 {
     emit_raw(json, key, "%" PRIu64, value);
+}
+
+void emit_int_or_null(emitter *json, const char *key, bool known, int64_t value)
+{
+    if (known)
+        emit_raw(json, key, "%" PRId64, value);
+    else
+        emit_raw(json, key, "null");
 }
 
 void emit_double(emitter *json, const char *key, double value)

@@ -30,6 +30,7 @@ PRINTF_LIKE(3, 4) void emit_raw(emitter *json, const char *key, const char *form
 void emit_string(emitter *json, const char *key, const char *text); /* NULL is null */
 void emit_bool(emitter *json, const char *key, bool value);
 void emit_uint(emitter *json, const char *key, uint64_t value);
+void emit_int_or_null(emitter *json, const char *key, bool known, int64_t value);
 void emit_double(emitter *json, const char *key, double value); /* null unless finite */
 void emit_dims(emitter *json, const char *key, size_t ndim, const uint64_t *dims);
 void emit_fingerprint(emitter *json, const char *key, bool known, uint64_t value);

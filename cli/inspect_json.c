@@ -144,14 +144,6 @@ static void print_per_rank(emitter *json, const fsdp_checkpoint *checkpoint, con
     emit_close(json, ']');
 }
 
-static void print_int_or_null(emitter *json, const char *key, bool known, int64_t value)
-{
-    if (known)
-        emit_raw(json, key, "%" PRId64, value);
-    else
-        emit_raw(json, key, "null");
-}
-
 void inspect_as_json(const fsdp_checkpoint *checkpoint, const arguments *args)
 {
     const fsdp_checkpoint_info *info = fsdp_checkpoint_describe(checkpoint);
@@ -160,11 +152,11 @@ void inspect_as_json(const fsdp_checkpoint *checkpoint, const arguments *args)
     emit_open(&json, NULL, '{', JSON_LINES);
     emit_string(&json, "format", info->format);
     emit_string(&json, "kind", fsdp_kind_name(info->kind));
-    print_int_or_null(&json, "world_size", info->world_size > 0, (int64_t)info->world_size);
+    emit_int_or_null(&json, "world_size", info->world_size > 0, (int64_t)info->world_size);
     emit_fingerprint(&json, "fingerprint", info->has_fingerprint, info->fingerprint);
-    print_int_or_null(&json, "step", info->has_step, info->step);
+    emit_int_or_null(&json, "step", info->has_step, info->step);
     emit_string(&json, "save_id", info->save_id);
-    print_int_or_null(&json, "commit_time_ns", info->commit_time_ns != 0, info->commit_time_ns);
+    emit_int_or_null(&json, "commit_time_ns", info->commit_time_ns != 0, info->commit_time_ns);
     emit_open(&json, "files", '[', JSON_LINES);
     for (size_t i = 0; i < info->file_count; i++)
         emit_string(&json, NULL, fsdp_checkpoint_file(checkpoint, i));

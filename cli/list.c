@@ -15,14 +15,8 @@ static void emit_saved(emitter *json, const fsdp_saved *saved, bool pruned)
     emit_string(json, "format", saved->format);
     emit_bool(json, "complete", saved->condition == FSDP_COMPLETE);
     emit_string(json, "condition", fsdp_condition_name(saved->condition));
-    if (saved->has_step)
-        emit_raw(json, "step", "%" PRId64, saved->step);
-    else
-        emit_string(json, "step", NULL);
-    if (saved->world_size > 0)
-        emit_uint(json, "world_size", saved->world_size);
-    else
-        emit_string(json, "world_size", NULL);
+    emit_int_or_null(json, "step", saved->has_step, saved->step);
+    emit_int_or_null(json, "world_size", saved->world_size > 0, (int64_t)saved->world_size);
     emit_uint(json, "bytes", saved->bytes);
     emit_raw(json, "time_ns", "%" PRId64, saved->time_ns);
     if (pruned)

@@ -65,6 +65,11 @@ size_t decode_utf8(uint32_t *code, const char *text, size_t size)
     return *code >= least[length] && *code <= 0x10ffff ? length : 0;
 }
 
+bool is_printable(uint32_t code)
+{
+    return code >= ' ' && !(code >= 0x7f && code < 0xa0) && !(code >= 0xd800 && code < 0xe000);
+}
+
 char *escaped(const char *text, size_t size)
 {
     char *out = must(malloc(4 * size + 1)), *at = out;
@@ -73,8 +78,7 @@ char *escaped(const char *text, size_t size)
         uint32_t code;
 
         length = decode_utf8(&code, text + i, size - i);
-        if (length == 0 || code < ' ' || (code >= 0x7f && code < 0xa0) ||
-            (code >= 0xd800 && code < 0xe000)) {
+        if (length == 0 || !is_printable(code)) {
             at += sprintf(at, "\\x%02x", (unsigned char)text[i]);
             length = 1;
         } else {
