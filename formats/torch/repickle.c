@@ -29,8 +29,8 @@ static void emit_sized(writer *w, unsigned opcode, size_t width, const void *dat
     fsdp_buf_add(w->out, data, size);
 }
 
-/* Unlike fsdp_emit_int(), never one byte. An opaque object's bytes go into fingerprints, so no form
- * that is written here may change. */
+/* Unlike fsdp_emit_int(), never one byte. Objects are compared by their bytes, with those that
+ * earlier releases stored too, so no form that is written here may change. */
 static void emit_int(writer *w, int64_t value)
 {
     if (value >= INT32_MIN && value <= INT32_MAX)
