@@ -2,7 +2,23 @@
 #include "progress.h"
 #include "text.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+static bool shares_no_name(const fsdp_report *report)
+{
+    const fsdp_summary *summary = fsdp_report_summary(report);
+    const fsdp_finding *finding;
+    size_t only_in_a = 0, only_in_b = 0;
+
+    for (size_t i = 0; (finding = fsdp_report_finding(report, i)); i++) {
+        only_in_a += finding->type == FSDP_FOUND_ONLY_IN_A;
+        only_in_b += finding->type == FSDP_FOUND_ONLY_IN_B;
+    }
+    return only_in_a > 0 && only_in_b > 0 &&
+           only_in_a + only_in_b == summary->tensors + summary->values;
+}
 
 static void print_report(const arguments *args, const fsdp_report *report, bool tolerant)
 {
@@ -24,6 +40,31 @@ static void print_report(const arguments *args, const fsdp_report *report, bool 
     else
         say("equal%s: %s", tolerant ? " within the tolerance" : "", counts);
     free(counts);
+    fflush(stdout);
+    if (shares_no_name(report))
+        complain("note: no name is on both sides; see --select-a, --select-b and --clean-names");
+}
+
+/* A flat layout need fit only one side, since the other may be what a merge made of that. */
+static fsdp_status open_sides(fsdp_checkpoint **a, fsdp_checkpoint **b, const arguments *args,
+                              fsdp_error *err)
+{
+    fsdp_status st = open_input(a, args, 0, 0, err);
+    arguments plain = *args;
+    fsdp_error of_b;
+
+    plain.flat_layout = NULL;
+    if (st == FSDP_OK) {
+        st = open_input(b, args, 1, 0, err);
+        return st == FSDP_ERR_ARGUMENT && args->flat_layout ? open_input(b, &plain, 1, 0, err) : st;
+    }
+    if (st != FSDP_ERR_ARGUMENT || !args->flat_layout)
+        return st;
+    if (open_input(b, args, 1, 0, &of_b) == FSDP_OK)
+        return open_input(a, &plain, 0, 0, err);
+    if (has_voice(args) && strcmp(of_b.message, err->message) != 0)
+        complain("%s", of_b.message);
+    return st;
 }
 
 static int run(const arguments *args)
@@ -39,11 +80,9 @@ static int run(const arguments *args)
     fsdp_checkpoint *a, *b = NULL;
     fsdp_report *report = NULL;
     fsdp_error err;
-    fsdp_status st = open_input(&a, args, 0, 0, &err);
+    fsdp_status st = open_sides(&a, &b, args, &err);
 
     start_progress(&bar, args, "comparing");
-    if (st == FSDP_OK)
-        st = open_input(&b, args, 1, 0, &err);
     if (st == FSDP_OK)
         st = fsdp_diff(&report, a, b, &options, &err);
     end_progress(&bar);

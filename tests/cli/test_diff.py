@@ -114,3 +114,9 @@ def test_quick_reads_only_what_fingerprints_cannot_decide(cli):
     assert (report["bytes"], [d["name"] for d in report["differences"]]) == (0, ["x"])
     assert cli.json("diff", "a.h5", "b.h5", "--quick", "--atol", 1e-6)["bytes"] == 20
     assert cli.json("diff", "a.h5", "a.safetensors", "--quick")["bytes"] == 420
+
+
+def test_sides_with_no_name_in_common_draw_a_hint(cli):
+    one = np.ones(1)
+    assert "--select-a" in cli("diff", *pair({"model.x": one}, {"x": one}), status=1).stderr
+    assert cli("diff", *pair({"x": one, "y": one}, {"x": one, "z": one}), status=1).stderr == ""

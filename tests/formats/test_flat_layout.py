@@ -53,6 +53,16 @@ def test_the_parameters_are_the_vectors_cut_up(cli, through_shards):
     assert cli.json("inspect", "one.h5")["tensors"]["head"]["tied_to"] == "embed.weight"
 
 
+@pytest.mark.parametrize("merged", ["one.h5", "one.pt"])
+def test_diff_applies_it_to_the_side_that_it_fits(cli, merged):
+    cli("merge", LOCAL, merged, *layout(LAYOUT))
+    cli("diff", LOCAL, merged, *layout(LAYOUT))
+    cli("diff", merged, LOCAL, *layout(LAYOUT))
+    cli("diff", merged, merged, *layout(LAYOUT), status=2)
+    wrong = layout(with_root(frozen=[7]))
+    assert "take 95 elements" in cli("diff", merged, LOCAL, *wrong, status=2).stderr
+
+
 def test_padding_for_use_orig_params_is_suggested_but_not_assumed(cli):
     flat = np.array([1, 2, 3, 0, 4, 5, 6, 7, 8, 9, 0, 0], "f4")
     slices = [{"a": flat[:3], "b": flat[:0]}, {"a": flat[:0], "b": flat[4:8]}, {"b": flat[8:10]}]
