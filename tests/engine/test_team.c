@@ -272,14 +272,17 @@ START_TEST(a_tied_tensor_is_checked_though_diff_reads_it_twice)
     char *data = allocate(size);
     fsdp_state *s = fsdp_state_new();
     fsdp_node *tensor = fsdp_make_whole(s, FSDP_UINT8, 1, &size, data);
-    job j = {DIFF, scratch("dcp"), scratch("dcp")};
+    job j = {DIFF, scratch("in.pt"), scratch("in.pt")};
+    fsdp_checkpoint *saved;
 
     fsdp_put(s, fsdp_state_root(s), "embedding", tensor);
     fsdp_put(s, fsdp_state_root(s), "head", tensor);
     ASSERT_OK(fsdp_save(NULL, NULL, scratch("in").text, s, NULL, &err));
-    run_rank(NULL, 0, &(job){RESHARD, scratch("in"), j.input, .shards = 1, .write.format = "dcp"});
+    ASSERT_OK(fsdp_open(&saved, scratch("in").text, NULL, &err));
+    ASSERT_OK(fsdp_merge(NULL, saved, j.input.text, NULL, &err));
+    fsdp_close(saved);
     ck_assert_uint_eq(same_as_alone(3, &j)->summary.unchecked_bytes, 0);
-    flip_byte(first_file("dcp/*.distcp").text, size / 2);
+    flip_byte(j.input.text, size / 2);
     assert_fails(3, &j, FSDP_ERR_DAMAGED, "checksum does not match");
     fsdp_state_free(s);
     free(data);
