@@ -3,6 +3,7 @@
 #include "core/abi.h"
 #include "engine/budget.h"
 #include "engine/recognise.h"
+#include "engine/relay.h"
 #include "state/stream.h"
 
 #include <errno.h>
@@ -260,21 +261,16 @@ static fsdp_status take_account(void *context, size_t rank, fsdp_cursor in, fsdp
     return fsdp_compare_replicas(&s->replicas, rank, fsdp_cursor_over(sums, sums_size), err);
 }
 
-/* The outcome is the fingerprint and rank 0's notes, each of which has a name. */
+/* The outcome is the fingerprint and rank 0's notes. */
 static fsdp_status publish(fsdp_buf *outcome, fsdp_saving *s, fsdp_error *err)
 {
-    const fsdp_finding *note;
     fsdp_buf marker = {0};
     uint64_t fingerprint;
     fsdp_status st = fsdp_buf_check(&s->report.findings, err);
 
     fsdp_catalog_fingerprint(&fingerprint, &s->plan->source.catalog, s->crcs);
     fsdp_buf_u64(outcome, fingerprint);
-    for (size_t i = 0; st == FSDP_OK && (note = fsdp_report_finding(&s->report, i)); i++) {
-        fsdp_buf_u64(outcome, note->type);
-        fsdp_buf_sized(outcome, note->name, strlen(note->name) + 1);
-        fsdp_buf_sized(outcome, note->message, strlen(note->message) + 1);
-    }
+    fsdp_put_findings(outcome, &s->report);
     if (st == FSDP_OK)
         st = fsdp_buf_check(outcome, err);
     if (st == FSDP_OK && !is_full(s))
@@ -290,16 +286,8 @@ static void take_outcome(fsdp_saving *s, fsdp_cursor in)
     s->report.summary.has_fingerprint = true;
     s->report.summary.fingerprint = fsdp_take_u64(&in);
     fsdp_report_count(&s->report, &s->plan->source.catalog);
-    while (s->group.rank > 0 && in.left > 0 && !in.failed) {
-        fsdp_finding note = {.type = (fsdp_finding_type)fsdp_take_u64(&in)};
-        const char *message;
-        size_t size;
-
-        note.name = fsdp_take_sized(&size, &in);
-        message = fsdp_take_sized(&size, &in);
-        if (message)
-            fsdp_report_add(&s->report, note, "%s", message);
-    }
+    if (s->group.rank > 0)
+        fsdp_take_findings(&s->report, &in);
 }
 
 fsdp_status fsdp_saving_commit(fsdp_saving *s, fsdp_status mine)

@@ -156,3 +156,9 @@ def test_latest_list_and_prune_go_by_the_step():
     assert [saved.step for saved in fsdp_ckpt.prune("run", 2, dry_run=True)] == [10]
     assert [saved.path for saved in fsdp_ckpt.prune("run", 2)] == [Path("run/c")]
     assert sorted(os.listdir("run")) == ["a", "b", "d"]
+
+
+def test_a_full_save_may_have_a_note_that_names_no_entry():
+    report = fsdp_ckpt.save("all.pt", {"w": np.ones(2), "seen": {1, 2}}, mode="full")
+    assert [(found.kind, found.name) for found in report.findings] == [("remark", None)]
+    assert "weights_only=False" in report.findings[0].message
