@@ -38,6 +38,7 @@ foreach name : [
   'engine/test_team',
   'formats/test_inputs',
   'formats/test_pickle',
+  'formats/test_tokens',
   'state/test_load',
   'state/test_model',
   'state/test_ranks',

@@ -1,9 +1,9 @@
 #include "formats/hdf5/envelope.h"
 
 #include "core/crc.h"
+#include "formats/hdf5/print.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define OPENING "{\"crc64\":\""
@@ -11,25 +11,12 @@
 #define FORMAT_MEMBER "\"format\":\"fsdp-ckpt\""
 #define ID_MEMBER "\"save_id\":\""
 
-json_t *fsdp_json_new_hex64(uint64_t value)
+void fsdp_envelope_begin(fsdp_buf *out, const fsdp_save_id *id, bool uses_zstd)
 {
-    return json_sprintf("%016" PRIx64, value);
-}
-
-bool fsdp_json_hex64(uint64_t *out, const json_t *json)
-{
-    const char *text = json_string_value(json);
-
-    if (!text || json_string_length(json) != 16 || strspn(text, "0123456789abcdef") != 16)
-        return false;
-    *out = strtoull(text, NULL, 16);
-    return true;
-}
-
-json_t *fsdp_envelope_new(const fsdp_save_id *id, bool uses_zstd)
-{
-    return json_pack("{ss si s[s*] ss}", "format", "fsdp-ckpt", "version", FSDP_H5_VERSION,
-                     "features", uses_zstd ? "zstd" : NULL, "save_id", id->text);
+    fsdp_buf_text(out, OPENING "0000000000000000\"," FORMAT_MEMBER);
+    fsdp_print_size(fsdp_print_key(out, "version"), FSDP_H5_VERSION);
+    fsdp_print_raw(fsdp_print_key(out, "features"), uses_zstd ? "[\"zstd\"]" : "[]");
+    fsdp_print_string(fsdp_print_key(out, "save_id"), id->text);
 }
 
 static void make_seal(char seal[SEAL_SIZE + 1], const char *text, size_t size)
@@ -38,25 +25,20 @@ static void make_seal(char seal[SEAL_SIZE + 1], const char *text, size_t size)
              fsdp_crc64(0, text + SEAL_SIZE, size - SEAL_SIZE));
 }
 
-fsdp_status fsdp_envelope_print(fsdp_buf *out, json_t *json, size_t size, fsdp_error *err)
+fsdp_status fsdp_envelope_end(fsdp_buf *out, size_t size, fsdp_error *err)
 {
-    size_t start = out->size;
     char seal[SEAL_SIZE + 1];
-    fsdp_status st;
 
-    /* The seal's comma will take the place of the object's opening brace. */
-    fsdp_buf_extend(out, SEAL_SIZE - 1);
-    st = fsdp_json_print(out, json, err);
-    json_decref(json);
-    while (st == FSDP_OK && !out->failed && out->size - start + 1 < size)
+    fsdp_buf_text(out, "}");
+    while (!out->failed && out->size + 1 < size)
         fsdp_buf_text(out, " ");
     fsdp_buf_text(out, "\n");
-    if (st != FSDP_OK || out->failed)
+    if (out->failed)
         return fsdp_fail_memory(err);
-    if (size > 0 && out->size - start != size)
+    if (size > 0 && out->size != size)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "the header does not fit in %zu bytes", size);
-    make_seal(seal, out->data + start, out->size - start);
-    memcpy(out->data + start, seal, SEAL_SIZE);
+    make_seal(seal, out->data, out->size);
+    memcpy(out->data, seal, SEAL_SIZE);
     return FSDP_OK;
 }
 
@@ -88,45 +70,39 @@ fsdp_status fsdp_envelope_id(fsdp_save_id *id, const char *text, size_t size, fs
                                                   : fsdp_damaged(err, "it has no save id");
 }
 
-static fsdp_status check_version(const json_t *json, fsdp_error *err)
+static fsdp_status check_version(const fsdp_token *json, fsdp_error *err)
 {
-    const json_t *features = json_object_get(json, "features");
+    const fsdp_token *features = fsdp_token_member(json, "features");
     uint64_t version;
 
-    if (!fsdp_json_size(&version, json_object_get(json, "version")))
+    if (!fsdp_token_size(&version, fsdp_token_member(json, "version")))
         return fsdp_damaged(err, "it has no format version");
     if (version != FSDP_H5_VERSION)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
                          "it has format version %" PRIu64 ", and this release reads version %d; "
                          "upgrade fsdp-ckpt",
                          version, FSDP_H5_VERSION);
-    if (!json_is_array(features))
+    if (!fsdp_token_is(features, FSDP_TOKEN_ARRAY))
         return fsdp_damaged(err, "it has no list of features");
-    for (size_t i = 0; i < json_array_size(features); i++) {
-        const char *feature = json_string_value(json_array_get(features, i));
+    for (const fsdp_token *at = features + 1; at < fsdp_token_next(features); at++) {
+        bool is_named = at->type == FSDP_TOKEN_STRING;
 
-        if (!feature || strcmp(feature, "zstd") != 0)
+        if (!fsdp_token_says(at, "zstd"))
             return fsdp_fail(
                 err, FSDP_ERR_UNSUPPORTED,
-                "it needs the feature '%s', which this release lacks; upgrade fsdp-ckpt",
-                feature ? feature : "?");
+                "it needs the feature '%.*s', which this release lacks; upgrade fsdp-ckpt",
+                is_named ? (int)fsdp_min(at->size, 100) : 1, is_named ? at->text : "?");
     }
     return FSDP_OK;
 }
 
-fsdp_status fsdp_envelope_parse(json_t **out, fsdp_save_id *id, const char *text, size_t size,
+fsdp_status fsdp_envelope_parse(fsdp_tokens *out, fsdp_save_id *id, const char *text, size_t size,
                                 fsdp_error *err)
 {
     fsdp_status st = fsdp_envelope_id(id, text, size, err);
 
-    *out = NULL;
+    *out = (fsdp_tokens){0};
     if (st == FSDP_OK)
-        st = fsdp_json_parse(out, text, size, err);
-    if (st == FSDP_OK)
-        st = check_version(*out, err);
-    if (st != FSDP_OK) {
-        json_decref(*out);
-        *out = NULL;
-    }
-    return st;
+        st = fsdp_tokens_parse(out, text, size, err);
+    return st == FSDP_OK ? check_version(out->root, err) : st;
 }

@@ -3,16 +3,16 @@
 #ifndef FSDP_HDF5_ENVELOPE_H
 #define FSDP_HDF5_ENVELOPE_H
 
-#include "core/json.h"
 #include "core/os.h"
+#include "formats/hdf5/tokens.h"
 
 #define FSDP_H5_VERSION 1
 
-/* The members that every envelope starts with; NULL if memory runs out. */
-json_t *fsdp_envelope_new(const fsdp_save_id *id, bool uses_zstd);
+/* Puts the members that every envelope starts with into an empty buffer. Print the others next. */
+void fsdp_envelope_begin(fsdp_buf *out, const fsdp_save_id *id, bool uses_zstd);
 
-/* Appends the text of `json`, padded with spaces to `size` unless that is 0. Takes over `json`. */
-fsdp_status fsdp_envelope_print(fsdp_buf *out, json_t *json, size_t size, fsdp_error *err);
+/* Closes it, pads it with spaces to `size` unless that is 0, and fills in its CRC. */
+fsdp_status fsdp_envelope_end(fsdp_buf *out, size_t size, fsdp_error *err);
 
 /* Whether the text begins like an envelope, even with a damaged byte. */
 bool fsdp_envelope_resembles(const char *text, size_t size);
@@ -20,12 +20,9 @@ bool fsdp_envelope_resembles(const char *text, size_t size);
 /* Checks the CRC and finds the save id, without parsing the rest. */
 fsdp_status fsdp_envelope_id(fsdp_save_id *id, const char *text, size_t size, fsdp_error *err);
 
-/* The same, and then parses it, and refuses a version or feature that we do not know. */
-fsdp_status fsdp_envelope_parse(json_t **out, fsdp_save_id *id, const char *text, size_t size,
+/* The same, and then parses it, and refuses a version or feature that we do not know. Free the
+ * tokens after a failure too. */
+fsdp_status fsdp_envelope_parse(fsdp_tokens *out, fsdp_save_id *id, const char *text, size_t size,
                                 fsdp_error *err);
-
-/* A 64-bit pattern as 16 lowercase hex digits. */
-json_t *fsdp_json_new_hex64(uint64_t value);
-bool fsdp_json_hex64(uint64_t *out, const json_t *json);
 
 #endif

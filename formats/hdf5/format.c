@@ -139,7 +139,7 @@ static fsdp_status read_heap(fsdp_buf *out, void *context, const fsdp_h5_heap_pl
 }
 
 /* `header` is NULL for a directory. */
-static fsdp_status open_manifest(fsdp_source *source, const json_t *json,
+static fsdp_status open_manifest(fsdp_source *source, const fsdp_token *json,
                                  const fsdp_h5_header *header, fsdp_error *err)
 {
     fsdp_h5_reader *r = source->state;
@@ -162,7 +162,7 @@ static fsdp_status open_manifest(fsdp_source *source, const json_t *json,
         tree.heap_size += r->manifest.records[i].values_size;
     st = fsdp_h5_shards_init(source, err);
     return st == FSDP_OK
-               ? fsdp_h5_tree_from_json(&catalog->root, &tree, json_object_get(json, "tree"), err)
+               ? fsdp_h5_tree_from_json(&catalog->root, &tree, fsdp_token_member(json, "tree"), err)
                : st;
 }
 
@@ -176,7 +176,7 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     fsdp_h5_reader *r = fsdp_arena_alloc(&source->catalog.arena, 1, sizeof *r);
     fsdp_h5_header header;
     fsdp_status st = FSDP_OK;
-    json_t *json = NULL;
+    fsdp_tokens json = {0};
 
     if (!r)
         return fsdp_fail_memory(err);
@@ -187,13 +187,13 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     if (st == FSDP_OK)
         st = fsdp_envelope_parse(&json, &r->save_id, in.at, in.left, err);
     if (st == FSDP_OK)
-        st = open_manifest(source, json, start ? &header : NULL, err);
+        st = open_manifest(source, json.root, start ? &header : NULL, err);
     if (st != FSDP_OK)
         fsdp_error_prefix(err, "%s%s", source->path,
                           start                               ? ": manifest"
                           : fsdp_ends_with(source->path, "/") ? FSDP_H5_MANIFEST
                                                               : "/" FSDP_H5_MANIFEST);
-    json_decref(json);
+    fsdp_tokens_free(&json);
     return st;
 }
 

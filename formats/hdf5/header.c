@@ -1,6 +1,7 @@
 #include "formats/hdf5/header.h"
 
 #include "core/format.h"
+#include "formats/hdf5/print.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -8,36 +9,35 @@
 /* A reader keeps everything before the table in memory. */
 #define MAX_TABLE_OFFSET FSDP_MIB
 
-static json_t *new_extent(uint64_t offset, uint64_t size)
+static void print_extent(fsdp_buf *out, uint64_t offset, uint64_t size)
 {
-    return fsdp_json_new_dims(2, (uint64_t[]){offset, size});
+    fsdp_print_dims(out, 2, (uint64_t[]){offset, size});
 }
 
-static bool get_extent(uint64_t *offset, uint64_t *size, const json_t *json)
+static bool get_extent(uint64_t *offset, uint64_t *size, const fsdp_token *json)
 {
-    return json_array_size(json) == 2 && fsdp_json_size(offset, json_array_get(json, 0)) &&
-           fsdp_json_size(size, json_array_get(json, 1));
+    return fsdp_token_count(json) == 2 && fsdp_token_size(offset, fsdp_token_item(json, 0)) &&
+           fsdp_token_size(size, fsdp_token_item(json, 1));
 }
 
-json_t *fsdp_h5_record_to_json(const fsdp_h5_record *record)
+void fsdp_h5_record_print(fsdp_buf *out, const fsdp_h5_record *record)
 {
-    json_t *json = fsdp_json_set(json_object(), "size", json_integer((json_int_t)record->size));
-
-    json = fsdp_json_set(json, "table", new_extent(record->table_offset, record->table_size));
-    json = fsdp_json_set(json, "table_crc64", fsdp_json_new_hex64(record->table_crc));
-    json = fsdp_json_set(json, "values", new_extent(record->values_offset, record->values_size));
-    json = fsdp_json_set(json, "data_end", json_integer((json_int_t)record->data_end));
-    return fsdp_json_set(json, "frame_crc64", fsdp_json_new_hex64(record->frame_crc));
+    fsdp_print_size(fsdp_print_key(out, "size"), record->size);
+    print_extent(fsdp_print_key(out, "table"), record->table_offset, record->table_size);
+    fsdp_print_hex64(fsdp_print_key(out, "table_crc64"), record->table_crc);
+    print_extent(fsdp_print_key(out, "values"), record->values_offset, record->values_size);
+    fsdp_print_size(fsdp_print_key(out, "data_end"), record->data_end);
+    fsdp_print_hex64(fsdp_print_key(out, "frame_crc64"), record->frame_crc);
 }
 
-bool fsdp_h5_record_from_json(fsdp_h5_record *out, const json_t *json)
+bool fsdp_h5_record_from_json(fsdp_h5_record *out, const fsdp_token *json)
 {
-    return fsdp_json_size(&out->size, json_object_get(json, "size")) &&
-           get_extent(&out->table_offset, &out->table_size, json_object_get(json, "table")) &&
-           fsdp_json_hex64(&out->table_crc, json_object_get(json, "table_crc64")) &&
-           get_extent(&out->values_offset, &out->values_size, json_object_get(json, "values")) &&
-           fsdp_json_size(&out->data_end, json_object_get(json, "data_end")) &&
-           fsdp_json_hex64(&out->frame_crc, json_object_get(json, "frame_crc64")) &&
+    return fsdp_token_size(&out->size, fsdp_token_member(json, "size")) &&
+           get_extent(&out->table_offset, &out->table_size, fsdp_token_member(json, "table")) &&
+           fsdp_token_hex64(&out->table_crc, fsdp_token_member(json, "table_crc64")) &&
+           get_extent(&out->values_offset, &out->values_size, fsdp_token_member(json, "values")) &&
+           fsdp_token_size(&out->data_end, fsdp_token_member(json, "data_end")) &&
+           fsdp_token_hex64(&out->frame_crc, fsdp_token_member(json, "frame_crc64")) &&
            out->table_offset > FSDP_H5_HEADER_SIZE && out->table_offset <= MAX_TABLE_OFFSET &&
            fsdp_within(out->table_offset, out->table_size, out->values_offset) &&
            fsdp_within(out->values_offset, out->values_size, out->data_end) &&
@@ -55,41 +55,42 @@ fsdp_status fsdp_h5_check_size(uint64_t size, const char *what, fsdp_error *err)
 
 fsdp_status fsdp_h5_header_print(fsdp_buf *out, const fsdp_h5_header *header, fsdp_error *err)
 {
-    json_t *json = fsdp_envelope_new(&header->save_id, false);
-
+    fsdp_envelope_begin(out, &header->save_id, false);
     if (header->is_full) {
-        json = fsdp_json_set(json, "file", fsdp_h5_record_to_json(&header->record));
-        json = fsdp_json_set(json, "manifest", json_integer((json_int_t)header->manifest_offset));
+        fsdp_print_raw(fsdp_print_key(out, "file"), "{");
+        fsdp_h5_record_print(out, &header->record);
+        fsdp_buf_text(out, "}");
+        fsdp_print_size(fsdp_print_key(out, "manifest"), header->manifest_offset);
     } else {
-        json = fsdp_json_set(json, "shard", json_integer((json_int_t)header->shard));
-        json = fsdp_json_set(json, "world_size", json_integer((json_int_t)header->world_size));
+        fsdp_print_size(fsdp_print_key(out, "shard"), header->shard);
+        fsdp_print_size(fsdp_print_key(out, "world_size"), header->world_size);
     }
-    return fsdp_envelope_print(out, json, FSDP_H5_HEADER_SIZE, err);
+    return fsdp_envelope_end(out, FSDP_H5_HEADER_SIZE, err);
 }
 
-static bool get_members(fsdp_h5_header *out, const json_t *json)
+static bool get_members(fsdp_h5_header *out, const fsdp_token *json)
 {
-    out->is_full = json_object_get(json, "manifest") != NULL;
+    out->is_full = fsdp_token_member(json, "manifest") != NULL;
     if (!out->is_full)
-        return fsdp_json_size(&out->shard, json_object_get(json, "shard")) &&
-               fsdp_json_size(&out->world_size, json_object_get(json, "world_size"));
-    return fsdp_h5_record_from_json(&out->record, json_object_get(json, "file")) &&
-           fsdp_json_size(&out->manifest_offset, json_object_get(json, "manifest")) &&
+        return fsdp_token_size(&out->shard, fsdp_token_member(json, "shard")) &&
+               fsdp_token_size(&out->world_size, fsdp_token_member(json, "world_size"));
+    return fsdp_h5_record_from_json(&out->record, fsdp_token_member(json, "file")) &&
+           fsdp_token_size(&out->manifest_offset, fsdp_token_member(json, "manifest")) &&
            out->manifest_offset <= out->record.data_end;
 }
 
 fsdp_status fsdp_h5_header_parse(fsdp_h5_header *out, const char *text, fsdp_error *err)
 {
-    json_t *json;
+    fsdp_tokens json;
     fsdp_status st;
 
     *out = (fsdp_h5_header){.world_size = 1};
     st = fsdp_envelope_parse(&json, &out->save_id, text, FSDP_H5_HEADER_SIZE, err);
-    if (st == FSDP_OK && !get_members(out, json))
+    if (st == FSDP_OK && !get_members(out, json.root))
         st = fsdp_damaged(err, "it is malformed");
     if (st != FSDP_OK)
         fsdp_error_prefix(err, "header");
-    json_decref(json);
+    fsdp_tokens_free(&json);
     return st;
 }
 

@@ -24,10 +24,11 @@ typedef struct fsdp_h5_record {
     uint64_t frame_crc;
 } fsdp_h5_record;
 
-json_t *fsdp_h5_record_to_json(const fsdp_h5_record *record);
+/* As members of the object that is open in `out`. */
+void fsdp_h5_record_print(fsdp_buf *out, const fsdp_h5_record *record);
 
 /* False unless all is there and the parts lie in order within the file. */
-bool fsdp_h5_record_from_json(fsdp_h5_record *out, const json_t *json);
+bool fsdp_h5_record_from_json(fsdp_h5_record *out, const fsdp_token *json);
 
 /* The manifest and the frame are read whole, so writers and readers hold them to one limit. */
 fsdp_status fsdp_h5_check_size(uint64_t size, const char *what, fsdp_error *err);
@@ -40,7 +41,7 @@ typedef struct fsdp_h5_header {
     uint64_t manifest_offset; /* it reaches to record.data_end */
 } fsdp_h5_header;
 
-/* Both take FSDP_H5_HEADER_SIZE bytes. */
+/* The text has FSDP_H5_HEADER_SIZE bytes. `out` must be empty. */
 fsdp_status fsdp_h5_header_print(fsdp_buf *out, const fsdp_h5_header *header, fsdp_error *err);
 fsdp_status fsdp_h5_header_parse(fsdp_h5_header *out, const char *text, fsdp_error *err);
 

@@ -12,10 +12,14 @@ typedef struct fsdp_h5_tensor {
     const char *dataset;
 } fsdp_h5_tensor;
 
-/* Appends the manifest's text. `records` has one per shard, and is NULL for a single file. */
+/* By fsdp_placement. */
+extern const char *const fsdp_h5_placements[FSDP_UNRECORDED + 1];
+
+/* Fills an empty buffer. `records` has one per shard, and is NULL for a single file. */
 fsdp_status fsdp_h5_manifest_print(fsdp_buf *out, const fsdp_target *target,
                                    const fsdp_h5_tensor *tensors, const uint64_t *crcs,
-                                   json_t *tree, const fsdp_h5_record *records, fsdp_error *err);
+                                   const fsdp_buf *tree, const fsdp_h5_record *records,
+                                   fsdp_error *err);
 
 /* What a reader needs of a manifest besides the catalog, in whose arena it all lives. */
 typedef struct fsdp_h5_manifest {
@@ -26,7 +30,7 @@ typedef struct fsdp_h5_manifest {
 } fsdp_h5_manifest;
 
 /* Fills all of the catalog but its tree and save id. */
-fsdp_status fsdp_h5_manifest_read(fsdp_h5_manifest *out, fsdp_catalog *catalog, const json_t *json,
-                                  fsdp_error *err);
+fsdp_status fsdp_h5_manifest_read(fsdp_h5_manifest *out, fsdp_catalog *catalog,
+                                  const fsdp_token *json, fsdp_error *err);
 
 #endif

@@ -1,6 +1,7 @@
 #include "formats/hdf5/names.h"
 
 #include "core/intern.h"
+#include "core/json.h"
 
 #include <string.h>
 

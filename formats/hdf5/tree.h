@@ -3,10 +3,10 @@
 #ifndef FSDP_HDF5_TREE_H
 #define FSDP_HDF5_TREE_H
 
-#include "core/json.h"
+#include "formats/hdf5/tokens.h"
 
-/* Tensors become their ids. NULL if memory runs out. */
-json_t *fsdp_h5_tree_to_json(const fsdp_node *node, fsdp_buf *heap);
+/* Tensors become their ids. */
+void fsdp_h5_tree_print(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node);
 
 typedef struct fsdp_h5_heap_place {
     uint64_t shard, offset, size, crc;
@@ -17,7 +17,8 @@ typedef struct fsdp_h5_tree_reader {
     fsdp_tensor *const *tensors;
     size_t tensor_count;
     uint64_t heap_size; /* of all shards together */
-                        /* Checks the place, and reads and checks its bytes. */
+
+    /* Checks the place, and reads and checks its bytes. */
     fsdp_status (*read_heap)(fsdp_buf *out, void *context, const fsdp_h5_heap_place *place,
                              fsdp_error *err);
     void *context;
@@ -25,6 +26,6 @@ typedef struct fsdp_h5_tree_reader {
 
 /* A leaf whose bytes in the heap are damaged becomes an unreadable node. */
 fsdp_status fsdp_h5_tree_from_json(fsdp_node **out, const fsdp_h5_tree_reader *reader,
-                                   const json_t *json, fsdp_error *err);
+                                   const fsdp_token *json, fsdp_error *err);
 
 #endif

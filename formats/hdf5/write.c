@@ -31,8 +31,7 @@ typedef struct {
     fsdp_files *files;
     shard *shards; /* those that this process writes, numbered as `files` are */
     fsdp_h5_tensor *tensors;
-    json_t *tree; /* in the process that writes shard 0 */
-    fsdp_buf heap;
+    fsdp_buf tree, heap; /* in the process that writes shard 0 */
 } writer;
 
 static const place *place_of(const fsdp_item *item, size_t run)
@@ -174,7 +173,7 @@ static fsdp_status finish_shard(fsdp_buf *receipt, writer *w, shard *s, const ui
         st = append(&header.record.values_offset, s, &w->heap, err);
     }
     if (st == FSDP_OK && header.is_full)
-        st = fsdp_h5_manifest_print(&manifest, &w->target, w->tensors, crcs, w->tree, NULL, err);
+        st = fsdp_h5_manifest_print(&manifest, &w->target, w->tensors, crcs, &w->tree, NULL, err);
     if (st == FSDP_OK && header.is_full)
         st = append(&header.manifest_offset, s, &manifest, err);
     fsdp_buf_free(&manifest);
@@ -205,7 +204,7 @@ static fsdp_status seal(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
 
     if (receipts->size != w->target.world_size * sizeof(fsdp_h5_record))
         return fsdp_fail(err, FSDP_ERR_COMM, "the ranks did not account for every shard");
-    return fsdp_h5_manifest_print(out, &w->target, w->tensors, crcs, w->tree,
+    return fsdp_h5_manifest_print(out, &w->target, w->tensors, crcs, &w->tree,
                                   (const fsdp_h5_record *)receipts->data, err);
 }
 
@@ -216,7 +215,7 @@ static void release(fsdp_sink *sink)
     for (size_t i = 0; w->shards && i < w->target.shard_count; i++)
         fsdp_buf_free(&w->shards[i].table.pieces);
     fsdp_files_free(w->files);
-    json_decref(w->tree);
+    fsdp_buf_free(&w->tree);
     fsdp_buf_free(&w->heap);
     fsdp_arena_free(&w->arena);
     free(w);
@@ -292,9 +291,8 @@ static fsdp_status plan(writer *w, fsdp_error *err)
     w->tensors = fsdp_arena_alloc(&w->arena, catalog->tensor_count, sizeof *w->tensors);
     w->sink.items = fsdp_arena_alloc(&w->arena, catalog->tensor_count, sizeof *w->sink.items);
     if (w->target.first_shard == 0)
-        w->tree = fsdp_h5_tree_to_json(catalog->root, &w->heap);
-    if (!w->shards || !w->tensors || !w->sink.items || w->heap.failed ||
-        (w->target.first_shard == 0 && !w->tree))
+        fsdp_h5_tree_print(&w->tree, &w->heap, catalog->root);
+    if (!w->shards || !w->tensors || !w->sink.items || w->heap.failed || w->tree.failed)
         return fsdp_fail_memory(err);
     for (size_t i = 0; i < catalog->tensor_count; i++)
         w->tensors[i] =

@@ -22,7 +22,7 @@ static int print_part(const char *text, size_t size, void *out)
 
 fsdp_status fsdp_json_print(fsdp_buf *out, const json_t *json, fsdp_error *err)
 {
-    if (!json || json_dump_callback(json, print_part, out, JSON_COMPACT) != 0)
+    if (!json || json_dump_callback(json, print_part, out, JSON_COMPACT | JSON_ENCODE_ANY) != 0)
         return fsdp_fail_memory(err);
     return fsdp_buf_check(out, err);
 }
@@ -48,17 +48,13 @@ json_t *fsdp_json_new_dims(size_t ndim, const uint64_t *dims)
 {
     json_t *array = json_array();
 
-    for (size_t d = 0; d < ndim; d++)
-        array = fsdp_json_append(array, json_integer((json_int_t)dims[d]));
+    for (size_t d = 0; d < ndim; d++) {
+        if (json_array_append_new(array, json_integer((json_int_t)dims[d])) != 0) {
+            json_decref(array);
+            return NULL;
+        }
+    }
     return array;
-}
-
-json_t *fsdp_json_append(json_t *array, json_t *item)
-{
-    if (json_array_append_new(array, item) == 0)
-        return array;
-    json_decref(array);
-    return NULL;
 }
 
 json_t *fsdp_json_set(json_t *object, const char *key, json_t *value)
@@ -69,10 +65,38 @@ json_t *fsdp_json_set(json_t *object, const char *key, json_t *value)
     return NULL;
 }
 
+static bool is_plain(unsigned char c)
+{
+    return (c >= ' ') & (c <= '~') & (c != '"') & (c != '\\');
+}
+
+size_t fsdp_json_plain_size(const char *data, size_t size)
+{
+    enum {
+        STRIDE = 32 /* a loop of fixed length becomes a few vector instructions */
+    };
+    size_t plain = 0;
+
+    for (; size - plain >= STRIDE; plain += STRIDE) {
+        unsigned char others = 0;
+
+        for (size_t i = 0; i < STRIDE; i++)
+            others |= !is_plain((unsigned char)data[plain + i]);
+        if (others)
+            break;
+    }
+    while (plain < size && is_plain((unsigned char)data[plain]))
+        plain++;
+    return plain;
+}
+
 bool fsdp_json_is_text(const char *data, size_t size)
 {
-    json_t *text = memchr(data, '\0', size) ? NULL : json_stringn(data, size);
+    json_t *text;
 
+    if (fsdp_json_plain_size(data, size) == size)
+        return true;
+    text = memchr(data, '\0', size) ? NULL : json_stringn(data, size);
     json_decref(text);
     return text != NULL;
 }

@@ -18,12 +18,12 @@ bool fsdp_json_dims(uint64_t *out, size_t *ndim, const json_t *json);
 
 json_t *fsdp_json_new_dims(size_t ndim, const uint64_t *dims);
 
-/* Appends `item`, taking it over. On failure frees both and returns NULL, as it does if either is
- * NULL, so that a loop needs no checks. */
-json_t *fsdp_json_append(json_t *array, json_t *item);
-
-/* The same for a member of an object. */
+/* Sets a member, taking `value` over. On failure frees both and returns NULL, as it does if either
+ * is NULL, so that a loop needs no checks. */
 json_t *fsdp_json_set(json_t *object, const char *key, json_t *value);
+
+/* How many of the first bytes are printable ASCII that a JSON string has without an escape. */
+size_t fsdp_json_plain_size(const char *data, size_t size);
 
 /* Whether Jansson takes these bytes as a key: valid UTF-8 without NUL. */
 bool fsdp_json_is_text(const char *data, size_t size);

@@ -5,6 +5,7 @@
 #include "core/crc.h"
 #include "exercise.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define SHARD_COUNT 3
@@ -28,10 +29,12 @@ static void supply_block_crcs(fsdp_buf *shard, const fsdp_h5_record *record)
     }
 }
 
-static void forge_shard(json_t *entry, const char *from, const uint8_t *data, size_t size)
+/* Also corrects the table's CRC in the text of the manifest, into which `entry` points. */
+static void forge_shard(const fsdp_token *entry, const char *from, const uint8_t *data, size_t size)
 {
-    const char *name = json_string_value(json_object_get(entry, "name"));
-    fsdp_buf path = {0}, shard = {0};
+    fsdp_buf word = {0}, path = {0}, shard = {0};
+    const char *name = fsdp_token_string(&word, fsdp_token_member(entry, "name"));
+    char crc[17];
     fsdp_h5_record record;
 
     require(fsdp_h5_record_from_json(&record, entry), "the manifest is malformed");
@@ -40,10 +43,11 @@ static void forge_shard(json_t *entry, const char *from, const uint8_t *data, si
     memcpy(shard.data + record.table_offset, data,
            fsdp_min(size, record.values_offset - record.table_offset));
     supply_block_crcs(&shard, &record);
-    json_object_set_new(
-        entry, "table_crc64",
-        fsdp_json_new_hex64(fsdp_crc64(0, shard.data + record.table_offset, record.table_size)));
+    snprintf(crc, sizeof crc, "%016" PRIx64,
+             fsdp_crc64(0, shard.data + record.table_offset, record.table_size));
+    memcpy((char *)fsdp_token_member(entry, "table_crc64")->text, crc, sizeof crc - 1);
     put_file(name, &shard);
+    fsdp_buf_free(&word);
     fsdp_buf_free(&path);
     fsdp_buf_free(&shard);
 }
@@ -51,7 +55,7 @@ static void forge_shard(json_t *entry, const char *from, const uint8_t *data, si
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     fsdp_buf from = {0}, path = {0}, text = {0};
-    json_t *manifest = NULL;
+    fsdp_tokens manifest = {0};
     const char *name;
 
     if (size == 0)
@@ -59,14 +63,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     name = data[0] % 2 ? "native-v1/zstd" : "native-v1/none";
     fsdp_path_join(&path, fsdp_path_join(&from, TEST_DATA, name), FSDP_H5_MANIFEST);
     require(fsdp_os_read_file(&text, path.data, FSDP_MIB, NULL) == FSDP_OK &&
-                fsdp_json_parse(&manifest, text.data, text.size, NULL) == FSDP_OK,
+                fsdp_tokens_parse(&manifest, text.data, text.size, NULL) == FSDP_OK,
             path.data);
     begin_directory();
-    forge_shard(json_array_get(json_object_get(manifest, "shards"), data[0] / 2U % SHARD_COUNT),
-                from.data, data + 1, size - 1);
-    json_object_del(manifest, "crc64");
-    text.size = 0;
-    require(fsdp_envelope_print(&text, manifest, 0, NULL) == FSDP_OK, "cannot seal the manifest");
+    forge_shard(
+        fsdp_token_item(fsdp_token_member(manifest.root, "shards"), data[0] / 2U % SHARD_COUNT),
+        from.data, data + 1, size - 1);
+    fsdp_tokens_free(&manifest);
+    text.size -= strlen("}\n");
+    require(fsdp_envelope_end(&text, 0, NULL) == FSDP_OK, "cannot seal the manifest");
     put_file(FSDP_H5_MANIFEST, &text);
     link_case(name);
     run_directory(fsdp_crc64(0, data, size));
