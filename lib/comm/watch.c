@@ -5,7 +5,7 @@
 #include <math.h>
 
 /* With a long timeout, a failure should still end the others' work soon. */
-#define LONGEST_INTERVAL 30.0
+#define LONGEST_INTERVAL 10.0
 
 static void wind(fsdp_watch *watch)
 {
@@ -63,10 +63,15 @@ const fsdp_resources *fsdp_watch_start(fsdp_watch *watch, const fsdp_group *grou
 
 fsdp_status fsdp_watch_end(fsdp_watch *watch, fsdp_group *group, fsdp_status mine)
 {
+    const fsdp_resources *callers = &watch->callers;
+
     if (watch->verdict == FSDP_OK) {
         fsdp_group_result(group, mine, &watch->group.err);
+        /* A rank can be told to stop while it waits for the others. */
         while (hold_round(watch, mine, false))
-            continue;
+            if (watch->is_ticked_by_job && callers->progress &&
+                !callers->progress(callers->progress_context, watch->bytes, watch->bytes))
+                mine = fsdp_fail(&watch->group.err, FSDP_ERR_CANCELLED, "cancelled");
     }
     return fsdp_group_result(&watch->group, watch->verdict, &group->err);
 }
