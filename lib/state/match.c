@@ -21,17 +21,20 @@ static void list_name(name_list *list, const char *name)
         fsdp_buf_printf(&list->text, "%s'%s'", list->count > 1 ? ", " : "", name);
 }
 
-/* Frees the list. Unless it is empty or allowed, that is a failure. */
-static fsdp_status judge_list(name_list *list, bool allowed, const char *what, const char *flag,
-                              fsdp_error *err)
+/* Frees the list. Unless it is empty or allowed, that is a failure. `instead` may be NULL. */
+static fsdp_status judge_list(name_list *list, bool allowed, const char *what, const char *instead,
+                              const char *flag, fsdp_error *err)
 {
     fsdp_status st = FSDP_OK;
 
     if (list->count > NAMES_IN_A_MESSAGE)
         fsdp_buf_printf(&list->text, " and %zu more", list->count - NAMES_IN_A_MESSAGE);
+    if (instead)
+        fsdp_buf_printf(&list->text, ", but has names such as '%s'", instead);
     if (list->count > 0 && !allowed)
-        st = fsdp_fail(err, FSDP_ERR_MISMATCH, "%s %s; to load the rest, set %s", what,
-                       fsdp_buf_string(&list->text), flag);
+        st =
+            fsdp_fail(err, FSDP_ERR_MISMATCH, "%s %s; %sto load the rest, set %s", what,
+                      fsdp_buf_string(&list->text), instead ? "use the saved keys or, " : "", flag);
     fsdp_buf_free(&list->text);
     return st;
 }
@@ -131,6 +134,15 @@ static const fsdp_entry *counterpart(bool *skip, const fsdp_matching *m, const f
     return found && found->path_hash != own->path_hash && has_namesake(m->own, own) ? NULL : found;
 }
 
+/* Most often, names are missing because the state has other keys than it had when saved. */
+static const char *first_unused(const fsdp_matching *m)
+{
+    for (size_t i = 0; i < m->stored->entry_count; i++)
+        if (!m->used.data[i] && m->stored->entries[i].leaf.ranks == 0)
+            return m->stored->entries[i].leaf.name;
+    return NULL;
+}
+
 /* A tied tensor is not missing if any of its names is there. */
 static fsdp_status check_missing(const fsdp_matching *m, const fsdp_tensor *const *fillers,
                                  fsdp_error *err)
@@ -151,8 +163,8 @@ static fsdp_status check_missing(const fsdp_matching *m, const fsdp_tensor *cons
                         "the %s lacks '%s', which was left as it is", m->what, own->leaf.name);
     }
     snprintf(what, sizeof what, "the %s lacks", m->what);
-    return judge_list(&missing, m->flags & FSDP_LOAD_ALLOW_MISSING, what, "FSDP_LOAD_ALLOW_MISSING",
-                      err);
+    return judge_list(&missing, m->flags & FSDP_LOAD_ALLOW_MISSING, what, first_unused(m),
+                      "FSDP_LOAD_ALLOW_MISSING", err);
 }
 
 static fsdp_status match(fsdp_matching *matching, fsdp_error *err)
@@ -211,7 +223,7 @@ static fsdp_status check_leftovers(const fsdp_matching *matching, fsdp_error *er
                         "no rank's state has a place for '%s'", leaf->name);
     }
     return judge_list(&unexpected, matching->flags & FSDP_LOAD_ALLOW_UNEXPECTED,
-                      "no rank's state has a place for", "FSDP_LOAD_ALLOW_UNEXPECTED", err);
+                      "no rank's state has a place for", NULL, "FSDP_LOAD_ALLOW_UNEXPECTED", err);
 }
 
 static fsdp_status take_used(void *context, size_t rank, fsdp_cursor payload, fsdp_error *err)

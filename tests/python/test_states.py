@@ -162,3 +162,11 @@ def test_a_full_save_may_have_a_note_that_names_no_entry():
     report = fsdp_ckpt.save("all.pt", {"w": np.ones(2), "seen": {1, 2}}, mode="full")
     assert [(found.kind, found.name) for found in report.findings] == [("remark", None)]
     assert "weights_only=False" in report.findings[0].message
+
+
+def test_first_mistakes_get_advice_in_the_package_s_words():
+    fsdp_ckpt.save("step", {"optim": {"w": np.ones(2)}})
+    with pytest.raises(fsdp_ckpt.ExistsError, match="step already exists; .* overwrite=True"):
+        fsdp_ckpt.save("step", {"w": np.ones(2)})
+    with pytest.raises(fsdp_ckpt.MismatchError, match="'optimizer.w', but has .* 'optim.w'"):
+        fsdp_ckpt.load("step", {"optimizer": {"w": np.ones(2)}})

@@ -109,4 +109,6 @@ def reword(message: str) -> str:
 
 
 def from_status(status: int, message: str) -> Error:
+    if status == ExistsError.status and message.endswith(" already exists"):
+        message += "; to replace it, pass overwrite=True"
     return _BY_STATUS.get(status, Error)(reword(message))
