@@ -169,7 +169,8 @@ def async_save(
     )
     with session(team, f"async_save(lazy={lazy}, pool_size={pool_size})", timeout) as ranks:
         link = ranks.link
-        with ranks.together():
+
+        def prepare() -> None:
             previous, team.pending = team.pending, None
             if previous:
                 previous._raise_unheard(", so this save was not started")
@@ -178,7 +179,8 @@ def async_save(
             if not link.saver or link.saver.settings != (bool(lazy), pool_size):
                 link.saver = None  # two pools might not fit
                 link.saver = _Saver(link, bool(lazy), pool_size)
-        saving = Saving(ranks, request, state)
+
+        saving = Saving(ranks, request, state, prepare)
         pending = Pending(ranks, saving, lazy)
         try:
             ranks.run(Job(), lib.fsdp_saver_start, link.saver, *saving.arguments())

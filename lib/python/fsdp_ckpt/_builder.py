@@ -4,6 +4,7 @@ import ctypes
 import pickle
 from collections.abc import Callable
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,14 @@ from ._tree import Box, Held, Opaque, PerRank, Run, join
 
 # What torch.save writes, so that an object can go into such a file as it is.
 _PICKLE_PROTOCOL = 2
+
+
+@cache
+def _memory() -> Any:
+    """Imported late, since it needs torch; and once, since an import for each tensor is slow."""
+    from ._torch import memory
+
+    return memory
 
 
 def _pickled(value: object, name: str) -> Opaque:
@@ -48,9 +57,7 @@ class State(Handle):
     def follow_stream(self) -> None:
         """Orders the library's copies after the current stream's work, and its later work after."""
         if self.gpu is not None:
-            from ._torch import memory
-
-            memory.follow_stream(self.gpu)
+            _memory().follow_stream(self.gpu)
 
     def write_back(self) -> None:
         """After a load, moves the contents of the copies to where they belong."""
@@ -129,9 +136,7 @@ class State(Handle):
             stand_in = np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
             address = stand_in.ctypes.data
         else:
-            from ._torch import memory
-
-            stand_in, device = memory.reachable(array, dtype, self.gpu)
+            stand_in, device = _memory().reachable(array, dtype, self.gpu)
             address = stand_in.data_ptr()
             if device:
                 self.gpu = stand_in.device.index
@@ -165,6 +170,8 @@ _MAKERS: dict[type, Callable[[State, Any], Any]] = {
 
 
 def _can_be_key(key: object) -> bool:
+    if type(key) in _MAKERS:
+        return True
     if isinstance(key, tuple):
         return all(map(_can_be_key, key))
-    return type(key.item() if isinstance(key, np.generic) else key) in _MAKERS
+    return isinstance(key, np.generic) and type(key.item()) in _MAKERS

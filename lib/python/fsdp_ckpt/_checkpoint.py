@@ -156,7 +156,7 @@ class Checkpoint(Mapping[str, Any]):
         self._list(self._root, "")
 
     def _list(self, node: Any, name: str) -> None:
-        if isinstance(node, StoredTensor | AllRanks) or is_value(node, StoredTensor):
+        if isinstance(node, (StoredTensor, AllRanks)) or is_value(node, StoredTensor):
             self._leaves.setdefault(name, node)
             return
         for key, child in items(node):

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 _MAX_DEPTH = 100
 
+# Most of a large state, which needs no questions asked.
+_PLAIN = frozenset((Held, str, int, float, bool, type(None)))
+
 OWN = "own"
 """A rank's ballot on an entry that cannot be the same on all ranks."""
 
@@ -100,8 +103,10 @@ class Description:
 
     def _describe(self, node: Any, name: str, per_rank: bool) -> Any:
         scene = self.survey.scene
-        if isinstance(node, Held):
+        if type(node) in _PLAIN:
             return node
+        if type(node) is dict:
+            return {key: self._describe(c, join(name, key), per_rank) for key, c in node.items()}
         if isinstance(node, PerRank):
             value = self._describe(node.value, name, True)
             return value if per_rank else PerRank(value)

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from ._abi import Node, free, lib
@@ -22,6 +23,11 @@ class AllRanks(PerRank[Any]):
 def _bytes_of(node: int) -> bytes:
     size = ctypes.c_size_t()
     return ctypes.string_at(lib.fsdp_node_bytes(ctypes.byref(size), node), size.value)
+
+
+@cache
+def _dtype_name(dtype: int) -> str:
+    return decode(lib.fsdp_dtype_name(dtype))
 
 
 def _scalar_of(node: int, getter: Any, out: Any) -> Any:
@@ -80,6 +86,6 @@ class TreeReader:
         info = lib.fsdp_node_tensor(node).contents
         tie = ctypes.addressof(info)
         if tie not in self._tensors:
-            dtype = decode(lib.fsdp_dtype_name(info.dtype))
+            dtype = _dtype_name(info.dtype)
             self._tensors[tie] = self._make_tensor(node, dtype, tuple(info.shape[: info.ndim]))
         return self._tensors[tie]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -50,10 +51,20 @@ class Request:
 
 
 class Saving:
-    """Collective. A request and a state, made ready for the C library."""
+    """Collective. A request and a state, made ready for the C library.
 
-    def __init__(self, ranks: Session, request: Request, state: Any) -> None:
+    `prepare` is local work that comes first. It shares a round, since each is time in a stall.
+    """
+
+    def __init__(
+        self,
+        ranks: Session,
+        request: Request,
+        state: Any,
+        prepare: Callable[[], None] = lambda: None,
+    ) -> None:
         with ranks.together(tally) as vote:
+            prepare()
             if request.compress not in _COMPRESSIONS:
                 raise ArgumentError(f"compress must be None or 'zstd', not {request.compress!r}")
             self.path = encode_path(request.path)

@@ -13,10 +13,12 @@ from .._report import warn
 from .._tree import Shape
 
 
+@cache
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@cache
 def dtype_named(name: str) -> torch.dtype:
     dtype: torch.dtype | None = getattr(torch, name, None)
     if dtype is None:
@@ -53,8 +55,9 @@ def reachable(
     """
     is_ours = tensor.is_cuda and not torch.version.hip and ordinal in (None, tensor.device.index)
     gpu = _gpu(tensor.device.index) if is_ours else None
-    moved = tensor.to(tensor.device if gpu else "cpu", dtype_named(dtype))
-    return moved.resolve_conj().resolve_neg().contiguous(), gpu
+    if not (gpu or tensor.is_cpu) or name_of(tensor.dtype) != dtype:
+        tensor = tensor.to(tensor.device if gpu else "cpu", dtype_named(dtype))
+    return tensor.resolve_conj().resolve_neg().contiguous(), gpu
 
 
 def from_numpy(array: NDArray[Any], dtype: str) -> torch.Tensor:

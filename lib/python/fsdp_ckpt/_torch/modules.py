@@ -34,9 +34,12 @@ class Recast:
 
 def clean_name(root: nn.Module, key: str) -> str:
     """Drops what wrappers add. "module" is dropped only where it is DDP's."""
+    parts = key.split(".")
+    if "module" not in parts and _WRAPPERS.isdisjoint(parts):
+        return key
     module: nn.Module | None = root
     kept = []
-    for part in key.split("."):
+    for part in parts:
         # This wrapper has taken itself out of the keys of a state dict already.
         while isinstance(module, ActivationWrapper) and part not in module._modules:
             module = module._checkpoint_wrapped_module
@@ -114,8 +117,9 @@ class ModuleView:
         ours = {id(unit.param) for unit in self.units}
         for path, module in self.module.named_modules():
             for key, value in vars(module).items():
-                flat = value._base if type(value) is torch.Tensor else None
-                if isinstance(flat, FlatParameter) and id(flat) not in ours:
+                if type(value) is not torch.Tensor:
+                    continue
+                if isinstance(value._base, FlatParameter) and id(value._base) not in ours:
                     raise ArgumentError(
                         f"'{join(self.name, join(path, key))}' belongs to an FSDP unit outside the "
                         "state. Put the outermost module in the state, and choose its parameters "

@@ -127,8 +127,9 @@ class OptimizerView:
         return {key: value for key, value in self.states.items() if not isinstance(key, int)}
 
     def _is_elementwise(self, param: Param, value: Any) -> bool:
-        is_tensor = isinstance(value, torch.Tensor)
-        return bool(param.unit and is_tensor and tuple(value.shape) == param.slot_shape())
+        if not param.unit:
+            return False
+        return isinstance(value, torch.Tensor) and tuple(value.shape) == param.slot_shape()
 
     def ballots(self, every_slot: bool) -> dict[str, str]:
         """With `every_slot`, also enough for a rank that has no state of a member to make some."""

@@ -18,6 +18,8 @@ from .modules import ModuleView, Recast, clean_name
 from .optimizer_load import OptimizerLoad
 from .optimizers import OptimizerView, Param
 
+_TENSORS = (torch.Tensor, ShardedTensor, Slice, Recast)
+
 
 class Scene:
     def __init__(self, objects: list[tuple[str, Any]]) -> None:
@@ -25,7 +27,7 @@ class Scene:
         self._modules: dict[nn.Module, ModuleView] = {}
 
     def is_tensor(self, node: Any) -> bool:
-        return isinstance(node, torch.Tensor | ShardedTensor | Slice | Recast)
+        return isinstance(node, _TENSORS)
 
     def hold(self, tensor: Any, name: str) -> tuple[Held, object]:
         if isinstance(tensor, Slice):

@@ -57,7 +57,7 @@ def hold(tensor: Any, name: str) -> tuple[Held, object]:
     if isinstance(tensor, DTensor):
         local = plain(tensor._local_tensor, name)
         places = boxes(tensor._spec, tuple(local.shape), name)
-        parts = [Box(local[place], offset) for offset, place in places]
+        parts = [Box(local[at] if len(places) > 1 else local, offset) for offset, at in places]
         tie = (_memory_of(local), tensor.shape, tensor.placements)
     elif isinstance(tensor, ShardedTensor):
         shards = tensor.local_shards()
