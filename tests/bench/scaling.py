@@ -37,11 +37,13 @@ def read_last(path):
 
 def jobs(place, size, shapes, world_size):
     source = write_input(place / f"{size}.safetensors", shapes)
-    shards, merged = place / f"{size}", place / "merged.h5"
+    shards, merged = place / f"{size}", place / f"{size}.h5"
 
     def anew(output, *words):
-        shutil.rmtree(output, ignore_errors=True)
-        merged.unlink(missing_ok=True)
+        """Each job reuses the memory of its own last output, since fresh pages can be slow."""
+        if output.is_dir():
+            shutil.rmtree(output)
+        output.unlink(missing_ok=True)
         return ours(*words, output)
 
     return {
