@@ -527,6 +527,26 @@ START_TEST(ranks_keep_in_touch_while_they_work)
 }
 END_TEST
 
+static bool stop_rank_1_when_done(void *rank, uint64_t done, uint64_t total)
+{
+    return *(size_t *)rank == 0 ? dawdle(rank, done, total) : done < total;
+}
+
+START_TEST(stopping_a_rank_that_waits_ends_the_others_work)
+{
+    job j = {RESHARD,
+             scratch("in"),
+             scratch("out"),
+             .shards = 1,
+             .progress = stop_rank_1_when_done,
+             .once_open = hurry};
+
+    save_big("in", false);
+    assert_fails(2, &j, FSDP_ERR_CANCELLED, "rank 1: cancelled");
+    ck_assert_uint_le(reports_of_rank_0, BIG_BYTES / 2 / FSDP_WINDOW_SIZE);
+}
+END_TEST
+
 const test_entry tests[] = {
     {&random_layouts_keep_their_bytes, RANDOM_CASES(16)},
     {&every_kind_of_input_serves, COUNT_OF(inputs)},
@@ -540,4 +560,5 @@ const test_entry tests[] = {
     {&progress_is_that_of_the_whole_job, 1},
     {&a_rank_may_be_stopped_while_it_only_checks, 1},
     {&ranks_keep_in_touch_while_they_work, 1},
+    {&stopping_a_rank_that_waits_ends_the_others_work, 1},
     {0}};
