@@ -49,7 +49,7 @@ def compare(place, is_disk, parts, runs):
 
         def train(rank):
             state = llama.state()
-            trainer.saves_and_loads(state, place, runs)
+            trainer.saves_and_loads(state, place, runs, is_disk)
             trainer.stalls(state, place, runs)
 
         ranks.run(2, train)

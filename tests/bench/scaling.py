@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import struct
+from functools import partial
 
 import numpy as np
 from commands import emptied, files, ours, size_of
@@ -30,9 +31,14 @@ def write_input(path, shapes):
     return path
 
 
-def read_last(path):
+def time_to_open(path):
+    return timed(lambda: fsdp_ckpt.open(path).close())
+
+
+def time_to_read_one(path):
+    """The first read of a shard also checks its table and its HDF5 metadata."""
     with fsdp_ckpt.open(path) as checkpoint:
-        assert checkpoint[list(checkpoint)[-1]][...].size
+        return timed(checkpoint[list(checkpoint)[-1]].raw)
 
 
 def jobs(place, size, shapes, world_size):
@@ -86,11 +92,10 @@ def saves(place, runs):
     rivals = {}
     for count in (20_000, 200_000):
         rivals[f"save, {count} tensors"] = save(count)
-        rivals[f"open, read one of {count}"] = lambda n=count: timed(
-            read_last, place / f"saved {n}"
-        )
+        rivals[f"open, {count} tensors"] = partial(time_to_open, place / f"saved {count}")
+        rivals[f"read one of {count}"] = partial(time_to_read_one, place / f"saved {count}")
     results = in_turn(rivals, runs)
-    for job in ("save, {} tensors", "open, read one of {}"):
+    for job in ("save, {} tensors", "open, {} tensors", "read one of {}"):
         show(results, job.format(20_000))
         show(results, job.format(200_000), job.format(20_000), 12)
 

@@ -3,6 +3,7 @@
 python trainer.py DIRECTORY cuda      the stall alone, with the state on a GPU
 """
 
+import mmap
 import os
 import shutil
 import sys
@@ -16,6 +17,8 @@ import torch.distributed.checkpoint as dcp
 from timing import heading, in_turn, show
 
 import fsdp_ckpt
+
+DIRECT_SIZE = 8 << 20
 
 
 def together(function, *arguments, **options):
@@ -43,7 +46,21 @@ def write_bare(path, state):
         os.fsync(file.fileno())
 
 
-def saves_and_loads(state, place, runs):
+def write_direct(path, state):
+    """As many bytes, from one buffer and past the page cache: what the disk alone takes."""
+    left = sum(tensor.to_local().nbytes for tensor in llama.tensors(state))
+    buffer = mmap.mmap(-1, DIRECT_SIZE, mmap.MAP_PRIVATE)
+    buffer.madvise(mmap.MADV_HUGEPAGE)  # scattered small pages slow a virtual disk down
+    buffer.write(os.urandom(DIRECT_SIZE))
+    path.mkdir(exist_ok=True)
+    file = os.open(path / str(dist.get_rank()), os.O_CREAT | os.O_WRONLY | os.O_DIRECT)
+    while left > 0:
+        left -= os.write(file, buffer)
+    os.fsync(file)
+    os.close(file)
+
+
+def saves_and_loads(state, place, runs, is_disk):
     out = place / "out"
     rivals = {
         "bare writes + fsync": lambda: together(write_bare, out, state)[0],
@@ -53,8 +70,12 @@ def saves_and_loads(state, place, runs):
         "fsdp_ckpt.load": lambda: together(fsdp_ckpt.load, place / "rows", state)[0],
         "fsdp_ckpt.load of DCP": lambda: together(fsdp_ckpt.load, place / "dcp", state)[0],
     }
+    if is_disk:
+        rivals["direct writes"] = lambda: together(write_direct, out, state)[0]
     results = in_turn(rivals, runs, lambda: clear(out))
     if dist.get_rank() == 0:
+        if is_disk:
+            show(results, "direct writes", "dcp.save")
         show(results, "bare writes + fsync")
         show(results, "dcp.save")
         show(results, "fsdp_ckpt.save", "dcp.save", 1 / 1.5)
