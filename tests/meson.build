@@ -36,6 +36,7 @@ foreach name : [
   'engine/test_damage',
   'engine/test_property',
   'engine/test_team',
+  'engine/test_team_control',
   'formats/test_inputs',
   'formats/test_pickle',
   'formats/test_tokens',
