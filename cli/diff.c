@@ -2,6 +2,7 @@
 #include "progress.h"
 #include "text.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -45,23 +46,48 @@ static void print_report(const arguments *args, const fsdp_report *report, bool 
         complain("note: no name is on both sides; see --select-a, --select-b and --clean-names");
 }
 
+static bool has_flat_vectors(const fsdp_checkpoint *checkpoint)
+{
+    const fsdp_leaf *leaf;
+
+    for (size_t i = 0; (leaf = fsdp_checkpoint_leaf(checkpoint, i)); i++)
+        if (fsdp_node_tensor(leaf->node) && fnmatch("*flat_param", leaf->name, 0) == 0)
+            return true;
+    return false;
+}
+
+/* `err` says why the layout does not fit that side, which stands if the side needs one. */
+static fsdp_status open_without_layout(fsdp_checkpoint **out, const arguments *args, size_t index,
+                                       fsdp_error *err)
+{
+    const fsdp_error misfit = *err;
+    arguments plain = *args;
+    fsdp_status st;
+
+    plain.flat_layout = NULL;
+    st = open_input(out, &plain, index, 0, err);
+    if (st != FSDP_OK || !has_flat_vectors(*out))
+        return st;
+    *err = misfit;
+    return misfit.status;
+}
+
 /* A flat layout need fit only one side, since the other may be what a merge made of that. */
 static fsdp_status open_sides(fsdp_checkpoint **a, fsdp_checkpoint **b, const arguments *args,
                               fsdp_error *err)
 {
     fsdp_status st = open_input(a, args, 0, 0, err);
-    arguments plain = *args;
     fsdp_error of_b;
 
-    plain.flat_layout = NULL;
     if (st == FSDP_OK) {
         st = open_input(b, args, 1, 0, err);
-        return st == FSDP_ERR_ARGUMENT && args->flat_layout ? open_input(b, &plain, 1, 0, err) : st;
+        return st == FSDP_ERR_ARGUMENT && args->flat_layout ? open_without_layout(b, args, 1, err)
+                                                            : st;
     }
     if (st != FSDP_ERR_ARGUMENT || !args->flat_layout)
         return st;
     if (open_input(b, args, 1, 0, &of_b) == FSDP_OK)
-        return open_input(a, &plain, 0, 0, err);
+        return open_without_layout(a, args, 0, err);
     if (has_voice(args) && strcmp(of_b.message, err->message) != 0)
         complain("%s", of_b.message);
     return st;

@@ -63,6 +63,17 @@ def test_diff_applies_it_to_the_side_that_it_fits(cli, merged):
     assert "take 95 elements" in cli("diff", merged, LOCAL, *wrong, status=2).stderr
 
 
+@pytest.mark.parametrize("form", ["dcp", "hdf5"])
+def test_diff_refuses_a_side_whose_vectors_it_does_not_fit(cli, form):
+    flat = np.array([1, 2, 3, 0, 4, 5, 6, 7, 8, 9, 0, 0], "f4")
+    save_ranks(3, lambda rank: {"_flat_param": rows(flat, rank, 3)})
+    cli("reshard", "ckpt", "two", "--world-size", 2, "--format", form)
+    options = layout({"_flat_param": {"a": [3], "b": [2, 3]}, "align": 4})
+    words = 'set "world_size"' if form == "dcp" else "no flat layout applies"
+    assert words in cli.refuses("diff", "ckpt", "two", *options)
+    assert words in cli.refuses("diff", "two", "ckpt", *options)
+
+
 def test_padding_for_use_orig_params_is_suggested_but_not_assumed(cli):
     flat = np.array([1, 2, 3, 0, 4, 5, 6, 7, 8, 9, 0, 0], "f4")
     slices = [{"a": flat[:3], "b": flat[:0]}, {"a": flat[:0], "b": flat[4:8]}, {"b": flat[8:10]}]
