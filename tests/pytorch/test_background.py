@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,27 @@ def test_one_rank_s_failure_reaches_all_and_is_never_lost():
 
     run(2, ranks)
     assert [saved.path.name for saved in fsdp_ckpt.list_checkpoints(".")] == ["e"]
+
+
+def test_a_failure_that_only_one_rank_heard_leaves_none_in_a_collective_state_dict():
+    class Counter:
+        def state_dict(self):
+            count = torch.ones(1)
+            dist.all_reduce(count, async_op=True).wait(timedelta(seconds=5))
+            return {"ranks": count}
+
+        def load_state_dict(self, state): ...
+
+    def ranks(rank):
+        state = {"counter": Counter()}
+        pending = fsdp_ckpt.async_save("a", state, progress=lambda done, total: 1 / 0)
+        if rank == 0:
+            with pytest.raises(fsdp_ckpt.CancelledError):
+                pending.result()
+        with pytest.raises(fsdp_ckpt.CancelledError, match="so this save was not started"):
+            fsdp_ckpt.async_save("b", state)
+
+    run(2, ranks)
 
 
 BESIDE_H5PY = """

@@ -53,7 +53,8 @@ class Request:
 class Saving:
     """Collective. A request and a state, made ready for the C library.
 
-    `prepare` is local work that comes first. It shares a round, since each is time in a stall.
+    `prepare` is local work that shares a round, since each is time in a stall. It may fail on one
+    rank alone, so it follows the calls of state_dict(), which may be collective.
     """
 
     def __init__(
@@ -64,7 +65,6 @@ class Saving:
         prepare: Callable[[], None] = lambda: None,
     ) -> None:
         with ranks.together(tally) as vote:
-            prepare()
             if request.compress not in _COMPRESSIONS:
                 raise ArgumentError(f"compress must be None or 'zstd', not {request.compress!r}")
             self.path = encode_path(request.path)
@@ -80,6 +80,7 @@ class Saving:
             selection = Selection(request.include, request.exclude)
             description = Description(state)
             vote.mine = description.ballots
+            prepare()
         with ranks.together(selection.check) as matched:
             tree = description.settle(vote.decision)
             step = tree.get("step")
