@@ -31,6 +31,7 @@ foreach name : [
   'core/test_box',
   'core/test_cast',
   'core/test_crc',
+  'core/test_files',
   'engine/test_budget',
   'engine/test_commit',
   'engine/test_damage',

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -17,6 +18,7 @@ typedef struct {
     const char *path;
     int fd; /* -1 when closed */
     unsigned users;
+    bool is_opening; /* then one thread, without the lock, has `seen` and `first` to itself */
     bool seen;
     struct stat first; /* as it was when first seen */
     uint64_t written;
@@ -25,11 +27,13 @@ typedef struct {
 
 struct fsdp_files {
     pthread_mutex_t lock;
+    pthread_cond_t opened;
     bool writable;
     fsdp_arena paths;
     fsdp_buf slots;
+    fsdp_buf
+        open; /* the numbers of the files with a descriptor or about to get one, oldest first */
     size_t open_count, open_limit;
-    size_t hand; /* where the search for a descriptor to close goes on */
 };
 
 static slot *slot_of(const fsdp_files *files, size_t file)
@@ -46,6 +50,7 @@ fsdp_status fsdp_files_new(fsdp_files **out, bool writable, fsdp_error *err)
     if (!files)
         return fsdp_fail_memory(err);
     pthread_mutex_init(&files->lock, NULL);
+    pthread_cond_init(&files->opened, NULL);
     getrlimit(RLIMIT_NOFILE, &limit);
     files->open_limit = fsdp_max(MIN_OPEN, fsdp_min(limit.rlim_cur / 4, MAX_OPEN));
     files->writable = writable;
@@ -59,7 +64,9 @@ void fsdp_files_free(fsdp_files *files)
     for (size_t i = 0; i < fsdp_files_count(files); i++)
         if (slot_of(files, i)->fd >= 0)
             close(slot_of(files, i)->fd);
+    pthread_cond_destroy(&files->opened);
     pthread_mutex_destroy(&files->lock);
+    fsdp_buf_free(&files->open);
     fsdp_arena_free(&files->paths);
     fsdp_buf_free(&files->slots);
     free(files);
@@ -73,7 +80,9 @@ fsdp_status fsdp_files_add(fsdp_files *files, const char *directory, const char 
 
     added.path = fsdp_arena_string(&files->paths,
                                    directory ? fsdp_path_join(&joined, directory, name) : name);
-    files->slots.failed |= joined.failed || !added.path;
+    /* With room for every file in `open`, opening one needs no memory. */
+    files->slots.failed |=
+        joined.failed || !added.path || !fsdp_buf_extend(&files->open, sizeof(size_t));
     fsdp_buf_add(&files->slots, &added, sizeof added);
     fsdp_buf_free(&joined);
     return fsdp_buf_check(&files->slots, err);
@@ -96,49 +105,55 @@ fsdp_status fsdp_files_blame(const fsdp_files *files, size_t file, fsdp_status s
     return st;
 }
 
-static fsdp_status close_slot(fsdp_files *files, slot *s, fsdp_error *err)
+/* Takes the descriptor of the file at this place in `open`, for the caller to close. */
+static int withdraw(fsdp_files *files, size_t place)
 {
-    fsdp_status st = fsdp_os_close(s->fd, err);
+    size_t *open = (size_t *)files->open.data;
+    slot *s = slot_of(files, open[place]);
+    int fd = s->fd;
 
     s->fd = -1;
-    s->close_failed |= st != FSDP_OK;
-    files->open_count--;
-    return st;
+    memmove(open + place, open + place + 1, (--files->open_count - place) * sizeof *open);
+    return fd;
 }
 
-/* Jobs visit files in cycles, so the search runs backwards: it closes those needed last. If all
- * are in use, the limit gives way. */
-static void make_room(fsdp_files *files)
+static size_t place_of(const fsdp_files *files, size_t file)
 {
-    size_t count = fsdp_files_count(files);
+    size_t place = files->open_count - 1;
 
-    for (size_t tried = 0; tried < count && files->open_count >= files->open_limit; tried++) {
-        slot *s = slot_of(files, files->hand);
+    while (((const size_t *)files->open.data)[place] != file)
+        place--;
+    return place;
+}
 
-        if (s->fd >= 0 && s->users == 0)
-            close_slot(files, s, NULL);
-        files->hand = (files->hand + count - 1) % count;
+/* Jobs visit files in cycles, so the one that was opened last will be needed last. If all are in
+ * use, the limit gives way. Returns the slot whose descriptor is now in *fd, or NULL. */
+static slot *make_room(int *fd, fsdp_files *files)
+{
+    for (size_t place = files->open_count; files->open_count >= files->open_limit && place-- > 0;) {
+        slot *s = slot_of(files, ((const size_t *)files->open.data)[place]);
+
+        if (s->users == 0 && !s->is_opening) {
+            *fd = withdraw(files, place);
+            return s;
+        }
     }
+    return NULL;
 }
 
-static fsdp_status open_slot(fsdp_files *files, size_t file, int flags, fsdp_error *err)
+static fsdp_status open_checked(int *fd, slot *s, bool writable, int flags, fsdp_error *err)
 {
-    slot *s = slot_of(files, file);
     struct stat now;
-    fsdp_status st;
+    fsdp_status st = fsdp_os_open(fd, &now, s->path, flags | (writable ? O_RDWR : O_RDONLY), err);
 
-    make_room(files);
-    st = fsdp_os_open(&s->fd, &now, s->path, flags | (files->writable ? O_RDWR : O_RDONLY), err);
-    if (st == FSDP_ERR_NOT_FOUND && (s->seen || files->writable))
+    if (st == FSDP_ERR_NOT_FOUND && (s->seen || writable))
         return fsdp_fail(err, FSDP_ERR_REPLACED, "it was removed while in use");
     if (st == FSDP_ERR_NOT_FOUND)
         return fsdp_damaged(err, "the file is missing");
     if (st != FSDP_OK)
         return st;
-    files->open_count++;
-    files->hand = file;
-    if (s->seen && !files->writable && !fsdp_same_version(&s->first, &now)) {
-        close_slot(files, s, NULL);
+    if (s->seen && !writable && !fsdp_same_version(&s->first, &now)) {
+        close(*fd);
         return fsdp_fail(err, FSDP_ERR_REPLACED, "it was replaced while being read; try again");
     }
     if (!s->seen)
@@ -147,16 +162,44 @@ static fsdp_status open_slot(fsdp_files *files, size_t file, int flags, fsdp_err
     return FSDP_OK;
 }
 
+/* Gives up the lock meanwhile: on a network filesystem, a close and an open are round trips. */
+static fsdp_status open_slot(fsdp_files *files, size_t file, int flags, fsdp_error *err)
+{
+    int fd = -1, spare = -1;
+    slot *s = slot_of(files, file), *evicted = make_room(&spare, files);
+    bool close_failed;
+    fsdp_status st;
+
+    ((size_t *)files->open.data)[files->open_count++] = file;
+    s->is_opening = true;
+    pthread_mutex_unlock(&files->lock);
+    close_failed = evicted && fsdp_os_close(spare, NULL) != FSDP_OK;
+    st = open_checked(&fd, s, files->writable, flags, err);
+    pthread_mutex_lock(&files->lock);
+    if (close_failed)
+        evicted->close_failed = true;
+    if (st == FSDP_OK)
+        s->fd = fd;
+    else
+        withdraw(files, place_of(files, file));
+    s->is_opening = false;
+    pthread_cond_broadcast(&files->opened);
+    return st;
+}
+
 /* Keeps the file's descriptor open until release(). */
 static fsdp_status acquire(fsdp_files *files, size_t file, int flags, fsdp_error *err)
 {
+    slot *s = slot_of(files, file);
     fsdp_status st = FSDP_OK;
 
     pthread_mutex_lock(&files->lock);
-    if (slot_of(files, file)->fd < 0)
+    while (s->is_opening)
+        pthread_cond_wait(&files->opened, &files->lock);
+    if (s->fd < 0)
         st = open_slot(files, file, flags, err);
     if (st == FSDP_OK)
-        slot_of(files, file)->users++;
+        s->users++;
     pthread_mutex_unlock(&files->lock);
     return st;
 }
@@ -247,7 +290,7 @@ fsdp_status fsdp_files_finish(fsdp_files *files, size_t file, fsdp_error *err)
     if (st == FSDP_OK && s->close_failed)
         st = fsdp_fail(err, FSDP_ERR_IO, "an earlier write to it was lost");
     if (st == FSDP_OK)
-        st = close_slot(files, s, err);
+        st = fsdp_os_close(withdraw(files, place_of(files, file)), err);
     pthread_mutex_unlock(&files->lock);
     return st;
 }
