@@ -163,7 +163,7 @@ fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const 
 
     if (!format && !name)
         st = fsdp_fail(err, FSDP_ERR_ARGUMENT,
-                       "cannot tell a format from the ending of %s; use or name one of: %s", path,
+                       "cannot tell a format from the ending of %s; the formats are: %s", path,
                        list_formats(&known, true, shards));
     else if (!format || !writes(format, shards))
         st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
