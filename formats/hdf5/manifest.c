@@ -252,6 +252,10 @@ fsdp_status fsdp_h5_manifest_read(fsdp_h5_manifest *out, fsdp_catalog *catalog,
     while (!fsdp_token_says(fsdp_token_member(json, "kind"), fsdp_kind_name(catalog->kind)))
         if (!fsdp_kind_name(++catalog->kind))
             return malformed("kind", err);
+    if (fsdp_token_is(step, FSDP_TOKEN_REPEATED))
+        return malformed("step", err);
+    if (fsdp_token_is(time, FSDP_TOKEN_REPEATED))
+        return malformed("commit_time_ns", err);
     catalog->has_step = fsdp_token_is(step, FSDP_TOKEN_INTEGER);
     catalog->step = catalog->has_step ? step->integer : 0;
     catalog->commit_time_ns = fsdp_token_is(time, FSDP_TOKEN_INTEGER) ? time->integer : 0;

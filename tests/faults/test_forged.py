@@ -58,6 +58,14 @@ def test_json_that_nests_without_end_is_damage(cli):
     assert "maximum parsing depth" in cli("verify", "ckpt", status=1).stdout
 
 
+@pytest.mark.parametrize("member", [b'"step":', b'"commit_time_ns":'])
+def test_a_repeated_step_or_time_is_not_taken_for_none(cli, member):
+    path = Path(with_manifest(), "manifest.json")
+    text = path.read_bytes()[28:].replace(member, member + b"7," + member, 1)
+    path.write_bytes(b'{"crc64":"%s",%s' % (reader.crc64(text).encode(), text))
+    assert "malformed" in cli("verify", "ckpt", status=1).stdout
+
+
 @pytest.fixture
 def one_file(cli):
     def merge(compress):
