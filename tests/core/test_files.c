@@ -26,7 +26,8 @@ static void *visit(void *context)
     fsdp_status st = FSDP_OK;
 
     for (uint64_t i = 0; st == FSDP_OK && i < ROUNDS * FILES; i++) {
-        uint64_t place = i / FILES * THREADS + v->number, word = place * FILES + i % FILES, found;
+        uint64_t place = i / FILES * THREADS + v->number, word = place * FILES + i % FILES;
+        uint64_t found = word + 1;
 
         if (v->writes)
             st = fsdp_files_write(v->files, i % FILES, 8 * place, 8, &word, &v->err);
