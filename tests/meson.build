@@ -84,6 +84,7 @@ foreach name, world_sizes : {
       args: ['-n', ranks, program, threading],
       timeout: 600,
       is_parallel: false,
+      priority: -1, # last, or the others would wait with them for those that sleep
     )
   endforeach
 endforeach

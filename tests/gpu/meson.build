@@ -38,7 +38,15 @@ foreach group : ['order', 'timeouts', 'misuse', 'two-gpus', 'nccl-1', 'nccl-2', 
     timeout: 600,
   )
   if group != 'faults'
-    test(group + ' on a GPU', gpu_suite, args: group, suite: 'gpu', timeout: 600, is_parallel: false)
+    test(
+      group + ' on a GPU',
+      gpu_suite,
+      args: group,
+      suite: 'gpu',
+      timeout: 600,
+      is_parallel: false,
+      priority: -1,
+    )
   endif
 endforeach
 test('no driver', gpu_suite, args: 'no-driver', suite: 'gpu')
@@ -52,6 +60,7 @@ test(
   suite: 'gpu',
   timeout: 600,
   is_parallel: false,
+  priority: -1,
 )
 
 # The suite must notice when a kind of wait is taken out. Each names the streams by their order of
