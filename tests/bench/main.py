@@ -49,7 +49,8 @@ def compare(place, is_disk, parts, runs):
 
         def train(rank):
             state = llama.state()
-            trainer.saves_and_loads(state, place, runs, is_disk)
+            trainer.saves(state, place, runs, is_disk)
+            trainer.loads(state, place, runs)
             trainer.stalls(state, place, runs)
 
         ranks.run(2, train)

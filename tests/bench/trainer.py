@@ -60,25 +60,34 @@ def write_direct(path, state):
     os.close(file)
 
 
-def saves_and_loads(state, place, runs, is_disk):
+def saves(state, place, runs, is_disk):
+    """Apart from the loads, so that each follows the removal of as many bytes, which can keep a
+    disk busy."""
     out = place / "out"
     rivals = {
         "bare writes + fsync": lambda: together(write_bare, out, state)[0],
         "dcp.save": lambda: together(dcp.save, state, checkpoint_id=out)[0],
         "fsdp_ckpt.save": lambda: together(fsdp_ckpt.save, out, state)[0],
-        "dcp.load": lambda: together(dcp.load, state, checkpoint_id=place / "dcp")[0],
-        "fsdp_ckpt.load": lambda: together(fsdp_ckpt.load, place / "rows", state)[0],
-        "fsdp_ckpt.load of DCP": lambda: together(fsdp_ckpt.load, place / "dcp", state)[0],
     }
     if is_disk:
         rivals["direct writes"] = lambda: together(write_direct, out, state)[0]
     results = in_turn(rivals, runs, lambda: clear(out))
     if dist.get_rank() == 0:
+        show(results, "dcp.save")
         if is_disk:
             show(results, "direct writes", "dcp.save")
-        show(results, "bare writes + fsync")
-        show(results, "dcp.save")
+        show(results, "bare writes + fsync", "dcp.save")
         show(results, "fsdp_ckpt.save", "dcp.save", 1 / 1.5)
+
+
+def loads(state, place, runs):
+    rivals = {
+        "dcp.load": lambda: together(dcp.load, state, checkpoint_id=place / "dcp")[0],
+        "fsdp_ckpt.load": lambda: together(fsdp_ckpt.load, place / "rows", state)[0],
+        "fsdp_ckpt.load of DCP": lambda: together(fsdp_ckpt.load, place / "dcp", state)[0],
+    }
+    results = in_turn(rivals, runs)
+    if dist.get_rank() == 0:
         show(results, "dcp.load")
         show(results, "fsdp_ckpt.load", "dcp.load", 1 / 2)
         show(results, "fsdp_ckpt.load of DCP", "dcp.load")
