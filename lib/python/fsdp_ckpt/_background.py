@@ -167,7 +167,8 @@ def async_save(
     request = Request(
         path, mode, compress, overwrite, check_replicas, include, exclude, progress, threads
     )
-    with session(team, f"async_save(lazy={lazy}, pool_size={pool_size})", timeout) as ranks:
+    what = f"async_save(lazy={lazy}, pool_size={pool_size})"
+    with session(team, what, timeout, goes_on=True) as ranks:
         link = ranks.link
 
         def prepare() -> None:

@@ -266,7 +266,9 @@ class Session:
 
 
 @contextlib.contextmanager
-def session(team: Team, what: str, timeout: float) -> Iterator[Session]:
+def session(team: Team, what: str, timeout: float, *, goes_on: bool = False) -> Iterator[Session]:
+    """One collective call. If it `goes_on` in the background, rank 0 hears from the others again
+    before it can exit, so it need not wait now until they have read its last message."""
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     timeout = min(timeout, _MAX_TIMEOUT)
@@ -284,6 +286,7 @@ def session(team: Team, what: str, timeout: float) -> Iterator[Session]:
             link.channel.abandon()
             raise
         link.channel.bulk = None
-        link.channel.flush(timeout)
+        if not goes_on:
+            link.channel.flush(timeout)
     finally:
         team.lock.release()
