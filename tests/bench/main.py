@@ -110,7 +110,7 @@ def main():
         if "scaling" in parts:
             scaling.tenfold(commands.emptied(tmpfs), options.runs)
         if "huge" in parts:
-            scaling.huge(commands.emptied(disk))
+            scaling.huge(commands.emptied(disk), options.runs)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,9 @@ import fsdp_ckpt
 
 MIB = 1 << 20
 
+# Of the cases that take minutes.
+MOST_RUNS = 3
+
 
 def write_input(path, shapes):
     """A safetensors file of float32 tensors, which repeat 1 MiB of random bytes."""
@@ -105,33 +108,34 @@ def tenfold(place, runs):
     sized = {rows: {f"w{i}": [rows, 1024] for i in range(100)} for rows in (512, 5120)}
     grow(emptied(place), runs, [("200 MiB", 1, sized[512], 4), ("2000 MiB", 10, sized[5120], 4)])
 
+    runs = min(runs, MOST_RUNS)
     heading("Ten times the tensors, with names of 240 characters")
     cases = [(f"{count} tensors", count // 20_000, tiny(count), 2) for count in (20_000, 200_000)]
-    grow(emptied(place), min(runs, 3), cases)
-    saves(emptied(place), min(runs, 3))
+    grow(emptied(place), runs, cases)
+    saves(emptied(place), runs)
 
-    heading("More ranks: 1,024 tensors, a piece on each rank, 256 descriptors; one run")
+    heading("More ranks: 1,024 tensors, a piece on each rank, 256 descriptors")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     cases = [
         (f"{ranks} ranks", ranks / 205, {f"w{i}": [ranks, 4] for i in range(1024)}, ranks)
         for ranks in (205, 256, 1024, 2048)
     ]
-    grow(emptied(place), 1, cases)
+    grow(emptied(place), runs, cases)
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def huge(place):
+def huge(place, runs):
     """It needs free disk for a little over twice the machine's memory."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     shapes = {"big": [5 << 18, 1024]}
     shapes |= {f"w{i}": [1 << 18, 1024] for i in range(max(memory >> 30, 4) - 3)}
-    heading(
-        f"{len(shapes) + 4} GiB with a tensor of 5 GiB, on disk, in {memory >> 30} GiB; one run"
-    )
+    heading(f"{len(shapes) + 4} GiB with a tensor of 5 GiB, on disk, in {memory >> 30} GiB")
     source, shards = write_input(place / "in.safetensors", shapes), place / "shards"
 
     def copy():
+        shutil.rmtree(shards, ignore_errors=True)
+        os.sync()
         script = 'cp --reflink=never "$0" "$1" && sync "$1"'
         outcome = command("sh", "-c", script, source, place / "copy")
         (place / "copy").unlink()
@@ -145,7 +149,7 @@ def huge(place):
             "verify": lambda: ours("verify", shards),
             "diff with the input": lambda: ours("diff", source, shards),
         },
-        runs=1,
+        min(runs, MOST_RUNS),
     )
     show(results, "cp + sync")
     show(results, "reshard to 3", "cp + sync", 1.0)
