@@ -25,6 +25,11 @@ typedef struct {
 } optional_number;
 
 typedef struct {
+    bool given;
+    size_t value;
+} optional_rank;
+
+typedef struct {
     const char *operands[2];
     const char *select, *select_a, *select_b;
     string_list include, exclude, rename, keep_dtype;
@@ -32,6 +37,7 @@ typedef struct {
     const char *format, *compress, *expect, *assets, *flat_layout;
     fsdp_dtype dtype;
     optional_number rtol, atol;
+    optional_rank take_rank;
     bool json, quiet, force, quick, finite, clean_names;
     bool checksums, stats, shards, all;
     bool latest, dry_run, mpi;

@@ -15,7 +15,9 @@ fsdp_status open_input(fsdp_checkpoint **out, const arguments *args, size_t inde
                                  .include = args->include,
                                  .exclude = args->exclude,
                                  .rename = args->rename,
-                                 .flat_layout = args->flat_layout};
+                                 .flat_layout = args->flat_layout,
+                                 .take_rank =
+                                     args->take_rank.given ? &args->take_rank.value : NULL};
 
     return fsdp_open_together(out, args->comm, (double)args->timeout, args->operands[index],
                               &options, err);

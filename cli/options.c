@@ -30,16 +30,28 @@ static const char *parse_list(void *field, const char *text)
     return parse_text(&(*list)[count], text);
 }
 
-static const char *parse_count(void *field, const char *text)
+static bool is_whole_number(uint64_t *out, const char *text)
 {
-    uint64_t *count = field;
     char *end;
 
     errno = 0;
-    *count = strtoull(text, &end, 10);
-    return isdigit((unsigned char)*text) && !*end && errno == 0 && *count > 0
-               ? NULL
-               : "a whole number from 1 up";
+    *out = strtoull(text, &end, 10);
+    return isdigit((unsigned char)*text) && !*end && errno == 0;
+}
+
+static const char *parse_count(void *field, const char *text)
+{
+    uint64_t *count = field;
+
+    return is_whole_number(count, text) && *count > 0 ? NULL : "a whole number from 1 up";
+}
+
+static const char *parse_rank(void *field, const char *text)
+{
+    optional_rank *rank = field;
+
+    rank->given = true;
+    return is_whole_number(&rank->value, text) ? NULL : "a rank, from 0 up";
 }
 
 /* K, M, G and T count in 1024s, with or without "iB". With "B" they count in 1000s. */
@@ -170,6 +182,8 @@ static const option options[] = {
      "replace a prefix of names, after all the above; repeatable"},
     {FOR_READERS, "--flat-layout", "FILE", parse_text, FIELD(flat_layout),
      "JSON with the names and shapes inside FSDP1's flat vectors"},
+    {FOR_READERS, "--take-rank", "N", parse_rank, FIELD(take_rank),
+     "where ranks saved copies that differ, use this rank's"},
     {FOR_READERS, "--memory", "SIZE", parse_size, FIELD(memory),
      "budget for data buffers, such as 1G; the default is 64M"},
     {FOR_READERS, "--threads", "N", parse_count, FIELD(threads),

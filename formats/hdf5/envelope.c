@@ -11,10 +11,10 @@
 #define FORMAT_MEMBER "\"format\":\"fsdp-ckpt\""
 #define ID_MEMBER "\"save_id\":\""
 
-void fsdp_envelope_begin(fsdp_buf *out, const fsdp_save_id *id, bool uses_zstd)
+void fsdp_envelope_begin(fsdp_buf *out, const fsdp_save_id *id, size_t version, bool uses_zstd)
 {
     fsdp_buf_text(out, OPENING "0000000000000000\"," FORMAT_MEMBER);
-    fsdp_print_size(fsdp_print_key(out, "version"), FSDP_H5_VERSION);
+    fsdp_print_size(fsdp_print_key(out, "version"), version);
     fsdp_print_raw(fsdp_print_key(out, "features"), uses_zstd ? "[\"zstd\"]" : "[]");
     fsdp_print_string(fsdp_print_key(out, "save_id"), id->text);
 }
@@ -77,9 +77,9 @@ static fsdp_status check_version(const fsdp_token *json, fsdp_error *err)
 
     if (!fsdp_token_size(&version, fsdp_token_member(json, "version")))
         return fsdp_damaged(err, "it has no format version");
-    if (version != FSDP_H5_VERSION)
+    if (version < FSDP_H5_FIRST_VERSION || version > FSDP_H5_VERSION)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
-                         "it has format version %" PRIu64 ", and this release reads version %d; "
+                         "it has format version %" PRIu64 ", and this release reads up to %d; "
                          "upgrade fsdp-ckpt",
                          version, FSDP_H5_VERSION);
     if (!fsdp_token_is(features, FSDP_TOKEN_ARRAY))

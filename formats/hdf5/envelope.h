@@ -6,10 +6,12 @@
 #include "core/os.h"
 #include "formats/hdf5/tokens.h"
 
-#define FSDP_H5_VERSION 1
+/* A file states the oldest version that reads it right. Version 2 has copies that differ. */
+#define FSDP_H5_FIRST_VERSION 1
+#define FSDP_H5_VERSION 2
 
 /* Puts the members that every envelope starts with into an empty buffer. Print the others next. */
-void fsdp_envelope_begin(fsdp_buf *out, const fsdp_save_id *id, bool uses_zstd);
+void fsdp_envelope_begin(fsdp_buf *out, const fsdp_save_id *id, size_t version, bool uses_zstd);
 
 /* Closes it, pads it with spaces to `size` unless that is 0, and fills in its CRC. */
 fsdp_status fsdp_envelope_end(fsdp_buf *out, size_t size, fsdp_error *err);

@@ -55,7 +55,7 @@ fsdp_status fsdp_h5_check_size(uint64_t size, const char *what, fsdp_error *err)
 
 fsdp_status fsdp_h5_header_print(fsdp_buf *out, const fsdp_h5_header *header, fsdp_error *err)
 {
-    fsdp_envelope_begin(out, &header->save_id, false);
+    fsdp_envelope_begin(out, &header->save_id, FSDP_H5_FIRST_VERSION, false);
     if (header->is_full) {
         fsdp_print_raw(fsdp_print_key(out, "file"), "{");
         fsdp_h5_record_print(out, &header->record);

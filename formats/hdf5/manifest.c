@@ -259,6 +259,7 @@ fsdp_status fsdp_h5_manifest_read(fsdp_h5_manifest *out, fsdp_catalog *catalog,
     catalog->has_step = fsdp_token_is(step, FSDP_TOKEN_INTEGER);
     catalog->step = catalog->has_step ? step->integer : 0;
     catalog->commit_time_ns = fsdp_token_is(time, FSDP_TOKEN_INTEGER) ? time->integer : 0;
+    catalog->is_trainers = fsdp_token_says(fsdp_token_member(json, "origin"), "trainer");
     st = read_shards(out, catalog, json, err);
     if (st == FSDP_OK && metadata)
         st = read_metadata(catalog, metadata, err);

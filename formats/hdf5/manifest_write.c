@@ -130,7 +130,8 @@ fsdp_status fsdp_h5_manifest_print(fsdp_buf *out, const fsdp_target *target,
 
     clock_gettime(CLOCK_REALTIME, &now);
     fsdp_catalog_fingerprint(&fingerprint, catalog, crcs);
-    fsdp_envelope_begin(out, &target->save_id, target->compression == FSDP_COMPRESS_ZSTD);
+    fsdp_envelope_begin(out, &target->save_id, FSDP_H5_FIRST_VERSION,
+                        target->compression == FSDP_COMPRESS_ZSTD);
     fsdp_print_string(fsdp_print_key(out, "kind"), fsdp_kind_name(target->kind));
     fsdp_print_size(fsdp_print_key(out, "world_size"), target->world_size);
     if (catalog->has_step)
@@ -139,6 +140,8 @@ fsdp_status fsdp_h5_manifest_print(fsdp_buf *out, const fsdp_target *target,
         fsdp_print_raw(fsdp_print_key(out, "step"), "null");
     fsdp_print_integer(fsdp_print_key(out, "commit_time_ns"),
                        now.tv_sec * 1000000000 + now.tv_nsec);
+    if (target->is_trainers)
+        fsdp_print_string(fsdp_print_key(out, "origin"), "trainer");
     fsdp_print_hex64(fsdp_print_key(out, "fingerprint"), fingerprint);
     if (catalog->metadata)
         print_metadata(fsdp_print_key(out, "metadata"), catalog->metadata);

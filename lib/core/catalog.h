@@ -20,6 +20,7 @@ typedef struct fsdp_catalog {
     int64_t commit_time_ns;
     bool has_step;
     int64_t step;
+    bool is_trainers;         /* it is marked as a trainer's save, as against a conversion */
     bool is_subtree;          /* the user has chosen the root */
     const char *idle_renames; /* the rules that fitted no name, for a message, or NULL */
 

@@ -28,6 +28,7 @@ typedef struct fsdp_target {
     size_t world_size;
     size_t first_shard, shard_count; /* the ones that this process writes */
     fsdp_compression compression;
+    bool is_trainers;    /* a trainer saves it; a conversion does not say so */
     fsdp_report *report; /* for naming what the format cannot hold */
 
     /* For a model directory. */

@@ -6,7 +6,8 @@
 static bool is_wrapper(const char *part, size_t size)
 {
     static const char *const wrappers[] = {"_fsdp_wrapped_module", "_fpw_module",
-                                           "_checkpoint_wrapped_module", "_orig_mod"};
+                                           "_checkpoint_wrapped_module", "_orig_mod",
+                                           "_forward_module"};
 
     for (size_t i = 0; i < FSDP_COUNT_OF(wrappers); i++)
         if (strlen(wrappers[i]) == size && memcmp(wrappers[i], part, size) == 0)

@@ -237,7 +237,7 @@ static void cast_tensors(const fsdp_catalog *catalog, fsdp_dtype dtype, fsdp_rep
                            counter, fsdp_dtype_name(dtype));
 }
 
-bool fsdp_needs_adapting(const fsdp_source *input, const fsdp_format *format,
+bool fsdp_needs_adapting(const fsdp_source *input, const fsdp_format *format, size_t shards,
                          const fsdp_write_options *options)
 {
     for (size_t i = 0; format->lists_ranks && i < input->catalog.entry_count; i++)
@@ -247,7 +247,8 @@ bool fsdp_needs_adapting(const fsdp_source *input, const fsdp_format *format,
 }
 
 fsdp_status fsdp_adapt(fsdp_source *out, fsdp_source *input, const fsdp_format *format,
-                       const fsdp_write_options *options, fsdp_report *report, fsdp_error *err)
+                       size_t shards, const fsdp_write_options *options, fsdp_report *report,
+                       fsdp_error *err)
 {
     static const fsdp_source_ops ops = {.begin = begin, .read = read_piece, .end = end};
     fsdp_catalog *catalog = &out->catalog;

@@ -5,13 +5,14 @@
 
 #include "core/format.h"
 
-/* Whether the format and the options call for one. */
-bool fsdp_needs_adapting(const fsdp_source *input, const fsdp_format *format,
+/* Whether the format and the options call for one. `shards` is 0 for a merge. */
+bool fsdp_needs_adapting(const fsdp_source *input, const fsdp_format *format, size_t shards,
                          const fsdp_write_options *options);
 
 /* `out` starts as {0}. Free its catalog whatever the status. */
 fsdp_status fsdp_adapt(fsdp_source *out, fsdp_source *input, const fsdp_format *format,
-                       const fsdp_write_options *options, fsdp_report *report, fsdp_error *err);
+                       size_t shards, const fsdp_write_options *options, fsdp_report *report,
+                       fsdp_error *err);
 
 /* After a job: checks the input's fingerprints of the tensors that were cast, which the job cannot,
  * since it never saw their bytes. Those that were not read whole are left as an fsdp_partial. */

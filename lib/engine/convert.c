@@ -283,14 +283,15 @@ static fsdp_status prepare(conversion *c, fsdp_error *err)
 {
     fsdp_source *input = &c->input->source;
     fsdp_report *report = &c->team.report;
+    size_t shards = c->sharded ? c->world_size : 0;
     fsdp_status st = FSDP_OK;
 
     fsdp_report_notes(report, c->input);
     if (input->catalog.idle_renames)
         fsdp_report_remark(report, "no name has the prefix of %s", input->catalog.idle_renames);
-    c->source = fsdp_needs_adapting(input, c->format, &c->options) ? &c->adapted : input;
+    c->source = fsdp_needs_adapting(input, c->format, shards, &c->options) ? &c->adapted : input;
     if (c->source != input)
-        st = fsdp_adapt(c->source, input, c->format, &c->options, report, err);
+        st = fsdp_adapt(c->source, input, c->format, shards, &c->options, report, err);
     c->team.job.source = c->source;
     c->team.job.checksum = true;
     return st == FSDP_OK ? plan(c, err) : st;

@@ -17,6 +17,8 @@ void fsdp_describe_selection(fsdp_buf *call, const fsdp_open_options *options)
     fsdp_describe_globs(call, "exclude", options->exclude);
     fsdp_describe_globs(call, "rename", options->rename);
     fsdp_describe_globs(call, "flat layout", (const char *[]){options->flat_layout, NULL});
+    if (options->take_rank)
+        fsdp_buf_printf(call, "take rank %zu, ", *options->take_rank);
     if (options->flags & FSDP_OPEN_CLEAN_NAMES)
         fsdp_buf_text(call, "clean names, ");
 }

@@ -106,6 +106,20 @@ void fsdp_mark_changing(fsdp_state *state, fsdp_node *tensor)
                        __func__);
 }
 
+void fsdp_mark_role(fsdp_state *state, fsdp_node *tensor, fsdp_role role)
+{
+    if (!fsdp_state_is_sound(state))
+        return;
+    if (!fsdp_node_tensor(tensor))
+        fsdp_error_set(&state->failure, FSDP_ERR_ARGUMENT, "%s: the node is not a tensor",
+                       __func__);
+    else if (role == FSDP_ROLE_VALUE || (unsigned)role > FSDP_ROLE_RNG)
+        fsdp_error_set(&state->failure, FSDP_ERR_ARGUMENT, "%s: %u is no role of a tensor",
+                       __func__, (unsigned)role);
+    else
+        tensor->tensor->role = role;
+}
+
 void *fsdp_state_allocate(fsdp_state *state, fsdp_stretch wanted)
 {
     fsdp_stretch *owned;

@@ -163,6 +163,7 @@ static fsdp_status create_sink(fsdp_saving *s, fsdp_error *err)
                               .first_shard = s->group.rank,
                               .shard_count = 1,
                               .compression = s->options.compression,
+                              .is_trainers = true,
                               .report = &s->report};
     return st == FSDP_OK ? s->format->create(&s->sink, &s->target, err) : st;
 }

@@ -21,6 +21,7 @@ typedef struct fsdp_open_options {
     const char *const *exclude; /* the same, and stronger */
     const char *const *rename;  /* "OLD=NEW" prefixes, applied last; the first that fits counts */
     const char *flat_layout;    /* the path of a JSON file that unflattens FSDP1's flat vectors */
+    const size_t *take_rank;    /* where ranks saved copies that differ, use this rank's alone */
 } fsdp_open_options;
 
 /* Recognises the format by content and reads the metadata and values. It reads tensor data only to

@@ -30,6 +30,18 @@ typedef enum fsdp_placement {
     FSDP_UNRECORDED = 3  /* it came from a format that does not say */
 } fsdp_placement;
 
+/* What an entry is for. Where ranks saved copies that differ, this decides what becomes of them at
+ * another world size and in an export. */
+typedef enum fsdp_role {
+    FSDP_ROLE_UNKNOWN = 0,   /* an error, unless a rank is chosen with `take_rank` */
+    FSDP_ROLE_PARAMETER = 1, /* the same */
+    FSDP_ROLE_OPTIMIZER = 2, /* the same */
+    FSDP_ROLE_BUFFER = 3,    /* the lowest rank's is taken, and that is reported */
+    FSDP_ROLE_VALUE = 4,     /* the same */
+    FSDP_ROLE_RNG = 5,       /* a load leaves it as it is, and reports that */
+    FSDP_ROLE_PER_RANK = 6   /* the same; made with fsdp_make_per_rank() */
+} fsdp_role;
+
 /* Tied names share one of these, so equal pointers mean a tie. */
 typedef struct fsdp_tensor_info {
     fsdp_dtype dtype;

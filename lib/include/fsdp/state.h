@@ -87,6 +87,10 @@ FSDP_API void fsdp_hold_flat(fsdp_state *state, fsdp_node *tensor, const fsdp_fl
 /* The tensor may change in a forward or backward pass, so a lazy save copies it at once. */
 FSDP_API void fsdp_mark_changing(fsdp_state *state, fsdp_node *tensor);
 
+/* Says what a tensor is for: a parameter, optimizer state, a buffer or an RNG state. Without that,
+ * only RNG states and BatchNorm's statistics are recognised, by their names and shapes. */
+FSDP_API void fsdp_mark_role(fsdp_state *state, fsdp_node *tensor, fsdp_role role);
+
 /* `data` has `count` consecutive elements of a box, from `first`. */
 typedef struct fsdp_part {
     const uint64_t *offset, *extent;

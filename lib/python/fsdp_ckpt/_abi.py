@@ -29,6 +29,8 @@ SAVER_LAZY = 1
 PRUNE_DRY_RUN = 1
 COMPRESS_NONE, COMPRESS_ZSTD = 0, 1
 KIND_SHARDED, KIND_LOCAL, KIND_FULL = 0, 1, 2
+ROLE_UNKNOWN, ROLE_PARAMETER, ROLE_OPTIMIZER, ROLE_BUFFER, ROLE_VALUE, ROLE_RNG = range(6)
+ROLE_PER_RANK = 6
 
 
 class Node(IntEnum):
@@ -91,6 +93,7 @@ class OpenOptions(Sized):
         ("exclude", POINTER(c_char_p)),
         ("rename", POINTER(c_char_p)),
         ("flat_layout", c_char_p),
+        ("take_rank", POINTER(c_size_t)),
     ]
 
 
@@ -230,6 +233,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "hold_box": (None, _P, _P, _P, _P, _P),
     "hold_flat": (None, _P, _P, _P, c_uint64),
     "mark_changing": (None, _P, _P),
+    "mark_role": (None, _P, _P, c_int),
     "save": (c_int, _P, _P, c_char_p, _P, _P, _P),
     "load": (c_int, _P, _P, c_char_p, _P, _P, _P),
     "state_dict": (c_int, _P, _P, _P, c_int, _P, _P),

@@ -114,6 +114,8 @@ class State(Handle):
                 self._hold(node, part, address)
         if not held.steady:
             lib.fsdp_mark_changing(self, node)
+        if held.role:
+            lib.fsdp_mark_role(self, node, held.role)
         return node
 
     def _hold(self, node: Any, part: Box | Run, address: int) -> None:

@@ -203,9 +203,10 @@ def open(
     exclude: Globs = (),
     clean_names: bool = False,
     flat_layout: Path | None = None,
+    take_rank: int | None = None,
     trust_pickle: bool = False,
 ) -> Checkpoint:
     """Opens a checkpoint of any format. Reads its names and values, but no tensor data yet."""
-    source = Source(path, Selection(include, exclude, select, clean_names, flat_layout))
+    source = Source(path, Selection(include, exclude, select, clean_names, flat_layout, take_rank))
     warn_about(Report(findings=source.notes))
     return Checkpoint(source, trust_pickle)

@@ -35,6 +35,7 @@ def load(
     exclude: Globs = (),
     clean_names: bool = False,
     flat_layout: Path | None = None,
+    take_rank: int | None = None,
     cast: bool = False,
     trust_pickle: bool = False,
     progress: Progress | None = None,
@@ -44,12 +45,13 @@ def load(
 
     Names, shapes and dtypes are checked on all ranks before anything changes. Unless `strict`, a
     name that only one side has is reported instead of refused. `select` makes a subtree of the
-    checkpoint its root, and `include` and `exclude` are globs that narrow both sides.
+    checkpoint its root, and `include` and `exclude` are globs that narrow both sides. Where
+    ranks saved copies that differ, each gets its own back, or all get that of `take_rank`.
     """
     with session(team_of(group), "load()", timeout) as ranks:
         with ranks.together():
             job = Job(progress, threads)
-            selection = Selection(include, exclude, select, clean_names, flat_layout)
+            selection = Selection(include, exclude, select, clean_names, flat_layout, take_rank)
             source = Source(path, selection)
             try:
                 stored = Stored(source, ranks.rank, ranks.size)

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _abi
 from ._calls import Path, encode, encode_path
-from ._errors import NotFoundError
+from ._errors import ArgumentError, NotFoundError
 from ._tree import Held, PerRank, is_value, items, join, leaves
 
 Globs = str | Iterable[str]
@@ -33,7 +33,10 @@ class Selection:
         select: str | None = None,
         clean_names: bool = False,
         flat_layout: Path | None = None,
+        take_rank: int | None = None,
     ) -> None:
+        if take_rank is not None and (type(take_rank) is not int or not 0 <= take_rank < 2**63):
+            raise ArgumentError(f"take_rank must be a rank, from 0 up, not {take_rank!r}")
         self.include = [include] if isinstance(include, str) else list(include)
         self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)
         self.filters = bool(self.include or self.exclude)
@@ -43,6 +46,7 @@ class Selection:
             include=_c_strings(self.include),
             exclude=_c_strings(self.exclude),
             flat_layout=encode_path(flat_layout) if flat_layout else None,
+            take_rank=None if take_rank is None else ctypes.pointer(ctypes.c_size_t(take_rank)),
         )
 
     def takes(self, name: str) -> bool:

@@ -50,6 +50,10 @@ class Stored:
             return ABSENT if is_value(parent, StoredTensor) else parent[key]
         return self._by_name.get(name, ABSENT)
 
+    def saved_by_others(self, name: str) -> bool:
+        """Whether, at this world size, only other ranks saved the entry or subtree of that name."""
+        return False
+
     @cached_property
     def _by_name(self) -> dict[str, Any]:
         nodes: dict[str, Any] = {}

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from ._abi import ROLE_UNKNOWN
+
 T = TypeVar("T")
 Shape = tuple[int, ...]
 
@@ -59,6 +61,8 @@ class Held:
     whole: bool = False
     steady: bool = False
     """It changes only in an optimizer's step, so a lazy save may copy it later."""
+    role: int = ROLE_UNKNOWN
+    """What becomes of it at another world size, if the ranks' copies differ."""
 
 
 def join(name: str, key: object) -> str:
