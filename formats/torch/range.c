@@ -114,7 +114,7 @@ fsdp_status fsdp_range_open(fsdp_range *range, fsdp_files *files, const fsdp_ext
     fsdp_status st = fsdp_files_size(&file_size, files, extent->file, err);
 
     *range = (fsdp_range){.files = files, .extent = *extent, .size = extent->size};
-    if (st == FSDP_OK && !fsdp_within(extent->offset, extent->size, file_size))
+    if (st == FSDP_OK && !extent->memory && !fsdp_within(extent->offset, extent->size, file_size))
         st = fsdp_damaged(err, "the file is truncated");
     return st == FSDP_OK && extent->is_zstd ? measure(range, err) : st;
 }
@@ -151,6 +151,10 @@ fsdp_status fsdp_range_read(fsdp_range *range, uint64_t offset, size_t size, voi
         return fsdp_damaged(err, "an offset in it points past its end");
     if (size == 0)
         return FSDP_OK;
+    if (range->extent.memory) {
+        memcpy(data, range->extent.memory + offset, size);
+        return FSDP_OK;
+    }
     if (!range->extent.is_zstd)
         return fsdp_files_read(range->files, range->extent.file, range->extent.offset + offset,
                                size, data, err);

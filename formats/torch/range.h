@@ -11,6 +11,8 @@ typedef struct fsdp_extent {
     size_t file;
     uint64_t offset, size;
     bool is_zstd;
+    const char
+        *memory; /* unless NULL, the contents: decoded from the file, and not in it as such */
 } fsdp_extent;
 
 /* A plain range may be read by many threads at once; a zstd range by one. */
@@ -18,6 +20,7 @@ typedef struct fsdp_range {
     fsdp_files *files;
     fsdp_extent extent;
     uint64_t size; /* of the contents */
+    bool salvages; /* set it to have a damaged archive opened for the entries that are left */
 
     struct fsdp_stream *stream;
     fsdp_buf tail; /* the contents' last bytes, where a zip has its directory */

@@ -84,6 +84,7 @@ struct fsdp_source {
     const char *path;
     fsdp_catalog catalog;
     fsdp_files *files;  /* what the layouts' file numbers mean; NULL for memory */
+    bool salvages;      /* it is opened with FSDP_OPEN_SALVAGE */
     bool unchecked;     /* the format has no checksums at all */
     const char *caveat; /* what else it gives no means to check, as a sentence, or NULL */
     fsdp_buf notes;     /* of fsdp_note */
