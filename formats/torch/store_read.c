@@ -1,18 +1,20 @@
 /* A zip entry has one CRC for all its bytes. Usually a piece is its entry, but for some padding,
- * and the CRC is summed up from the reads and compared when the last byte has gone by; a piece that
- * is read only in part then counts as unchecked, unless other ranks read the rest. An entry that
- * has several views, or a strided one, is checked in a pass of its own, unless little of it is
- * wanted. */
+ * and the CRC is summed up from the reads and compared when the last byte has gone by. If the piece
+ * is read only in part, the job must see to the rest: other ranks read it, or fsdp_fill() does. Any
+ * other entry is checked in a pass of its own, before a byte of it is delivered. Either way the
+ * store keeps the verdict. */
 #include "formats/torch/store_read.h"
 
 #include "core/crc.h"
 #include "formats/torch/pieces.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 typedef struct {
+    fsdp_store *store;
     fsdp_range range;
     fsdp_view view;
     uint64_t size, delivered;
@@ -77,40 +79,74 @@ uint64_t fsdp_stores_end_tensor(void *reader)
     return unchecked;
 }
 
-static fsdp_status plan_check(open_piece *piece, fsdp_source *source, fsdp_store *store,
+/* A piece that is its whole entry is summed up even if there is a verdict, as that costs no
+ * reading. So is any that ranks share, since the sums of the others are no use without ours. */
+static fsdp_status plan_check(open_piece *piece, const tensor_reader *r, fsdp_source *source,
                               fsdp_buf *staging, fsdp_error *err)
 {
     const fsdp_zip_entry *entry = &piece->view.entry;
-    bool is_worth = fsdp_worth_checking(entry, piece->size);
-    uint32_t crc = 0;
+    fsdp_store *store = piece->store;
+    fsdp_verdict known = r->parts ? FSDP_NOT_COMPARED : store->verdict;
+
+    if (!entry->has_crc) {
+        store->verdict = FSDP_NO_CHECKSUM;
+        return FSDP_OK;
+    }
+    piece->sums_crc =
+        fsdp_view_is_plain(&piece->view) && fsdp_store_sums(store, entry, piece->size) &&
+        (known == FSDP_NOT_COMPARED || (known == FSDP_MATCHES && piece->size == entry->size));
+    piece->is_checked = !piece->sums_crc || known == FSDP_MATCHES;
+    return piece->sums_crc ? FSDP_OK
+                           : fsdp_store_check(source, store, &piece->range, entry, staging, err);
+}
+
+/* For a large compressed archive only. If memory is short, the next read finds them again. */
+static void keep_contents(const open_piece *piece)
+{
+    fsdp_zstd_contents *kept, *none = NULL;
+
+    if (!piece->range.extent.is_zstd || piece->store->is_located || piece->size < FSDP_MIB)
+        return;
+    kept = malloc(sizeof *kept);
+    if (kept)
+        *kept = (fsdp_zstd_contents){piece->range.size, piece->view};
+    if (!atomic_compare_exchange_strong(&piece->store->contents, &none, kept))
+        free(kept);
+}
+
+static fsdp_status find_piece(open_piece *piece, fsdp_files *files, const fsdp_request *request,
+                              fsdp_error *err)
+{
+    const fsdp_tensor *tensor = request->tensor;
+    const fsdp_piece *stored = fsdp_piece_of(tensor, request->piece);
+    const fsdp_zstd_contents *known = stored->store->contents;
+    fsdp_box box = fsdp_layout_box(tensor->layout, request->piece);
     fsdp_status st;
 
-    piece->sums_crc = is_worth && fsdp_view_is_plain(&piece->view) &&
-                      (piece->size == entry->size || piece->size >= store->used);
-    if (piece->sums_crc || !entry->has_crc)
+    piece->store = stored->store;
+    piece->size = fsdp_tensor_piece_bytes(tensor, tensor->layout, request->piece);
+    if (known) {
+        piece->range =
+            (fsdp_range){.files = files, .extent = stored->store->archive, .size = known->size};
+        piece->view = known->view;
         return FSDP_OK;
-    if (store->is_located)
-        return fsdp_store_check(&piece->is_checked, source, store, staging, err);
-    piece->is_checked = true;
-    st = fsdp_zip_sum(&crc, &piece->range, entry->offset, entry->size, staging, err);
-    return st == FSDP_OK ? fsdp_zip_check(entry, crc, err) : st;
+    }
+    st = fsdp_range_open(&piece->range, files, &stored->store->archive, err);
+    if (st == FSDP_OK)
+        st = fsdp_piece_view(&piece->view, stored, &piece->range, tensor->info.dtype, &box, err);
+    if (st == FSDP_OK)
+        keep_contents(piece);
+    return st;
 }
 
 static fsdp_status prepare(open_piece *piece, tensor_reader *r, fsdp_source *source,
                            const fsdp_request *request, fsdp_error *err)
 {
-    const fsdp_tensor *tensor = request->tensor;
-    const fsdp_piece *stored = fsdp_piece_of(tensor, request->piece);
-    fsdp_box box = fsdp_layout_box(tensor->layout, request->piece);
-    fsdp_status st = fsdp_range_open(&piece->range, source->files, &stored->store->archive, err);
+    fsdp_status st = find_piece(piece, source->files, request, err);
 
-    piece->size = fsdp_tensor_piece_bytes(tensor, tensor->layout, request->piece);
-    if (st == FSDP_OK)
-        st = fsdp_piece_view(&piece->view, stored, &piece->range, tensor->info.dtype, &box, err);
     if (st == FSDP_OK && !fsdp_view_is_row_major(&piece->view))
         st = fsdp_range_spool(&piece->range, &r->spool, err);
-    return st == FSDP_OK ? plan_check(piece, source, stored->store, request->workspace->state, err)
-                         : st;
+    return st == FSDP_OK ? plan_check(piece, r, source, request->workspace->state, err) : st;
 }
 
 static fsdp_status remember(open_piece *piece, fsdp_status st, const fsdp_error *err)
@@ -200,6 +236,8 @@ static fsdp_status account(open_piece *piece, const fsdp_request *request, fsdp_
     if (piece->delivered == piece->size) {
         if (piece->crc != 0)
             st = fsdp_damaged(err, "checksum does not match");
+        if (piece->sums_crc)
+            piece->store->verdict = st == FSDP_OK ? FSDP_MATCHES : FSDP_DIFFERS;
         piece->is_checked |= piece->sums_crc;
         close_piece(r, request->piece);
     }

@@ -20,7 +20,7 @@ typedef struct {
     fsdp_buf passes; /* of the stores that are checked on their own */
     bool is_selection;
     uint64_t expansion;
-    pthread_mutex_t locks[LOCK_COUNT]; /* over the stores' verdicts, shared out by address */
+    pthread_mutex_t locks[LOCK_COUNT]; /* held during a store's pass, and shared out by address */
 } state;
 
 static data_file *file_of(const fsdp_source *source, size_t file)
@@ -67,9 +67,12 @@ fsdp_store *fsdp_store_new(fsdp_source *source, const fsdp_extent *archive,
     return store;
 }
 
-bool fsdp_worth_checking(const fsdp_zip_entry *entry, uint64_t used)
+/* The rest of the entry is read along with the view's last byte, so it should be the lesser part,
+ * and wanted by no other view. */
+bool fsdp_store_sums(const fsdp_store *store, const fsdp_zip_entry *entry, uint64_t size)
 {
-    return entry->has_crc && entry->size / 2 <= used + CHEAP_SLACK / 2;
+    return size == entry->size ||
+           (size >= store->used && entry->size / 2 <= size + CHEAP_SLACK / 2);
 }
 
 /* In its file. */
@@ -78,46 +81,53 @@ static uint64_t place_of(const fsdp_store *store)
     return store->archive.offset + (store->archive.is_zstd ? 0 : store->entry.offset);
 }
 
-static fsdp_status check(bool *checked, fsdp_source *source, fsdp_store *store, bool read,
-                         fsdp_buf *staging, fsdp_error *err)
+static fsdp_status check(fsdp_source *source, fsdp_store *store, fsdp_range *range,
+                         const fsdp_zip_entry *entry, fsdp_buf *staging, fsdp_error *err)
 {
     pthread_mutex_t *lock = &((state *)source->state)->locks[(uintptr_t)store % LOCK_COUNT];
     fsdp_status st = FSDP_OK;
     uint32_t crc = 0;
 
     pthread_mutex_lock(lock);
-    if (read && !store->was_checked) {
-        fsdp_range range;
-
-        st = fsdp_range_open(&range, source->files, &store->archive, err);
+    if (store->verdict == FSDP_NOT_COMPARED) {
+        st = fsdp_zip_sum(&crc, range, entry->offset, entry->size, staging, err);
         if (st == FSDP_OK)
-            st = fsdp_zip_sum(&crc, &range, store->entry.offset, store->entry.size, staging, err);
-        fsdp_range_close(&range);
-        store->was_checked = st == FSDP_OK;
-        store->is_damaged = st == FSDP_OK && crc != store->entry.crc;
+            store->verdict = crc == entry->crc ? FSDP_MATCHES : FSDP_DIFFERS;
     }
-    *checked = store->was_checked;
-    if (store->is_damaged)
-        st = fsdp_damaged(err, "checksum does not match");
     pthread_mutex_unlock(lock);
+    return store->verdict == FSDP_DIFFERS ? fsdp_damaged(err, "checksum does not match") : st;
+}
+
+fsdp_status fsdp_store_check(fsdp_source *source, fsdp_store *store, fsdp_range *range,
+                             const fsdp_zip_entry *entry, fsdp_buf *staging, fsdp_error *err)
+{
+    if (store->has_pass && source->makes_passes)
+        return FSDP_OK;
+    return check(source, store, range, entry, staging, err);
+}
+
+static fsdp_status check_located(fsdp_source *source, fsdp_store *store, fsdp_buf *staging,
+                                 fsdp_error *err)
+{
+    fsdp_range range;
+    fsdp_status st = fsdp_range_open(&range, source->files, &store->archive, err);
+
+    if (st == FSDP_OK)
+        st = check(source, store, &range, &store->entry, staging, err);
+    fsdp_range_close(&range);
     return st;
 }
 
-fsdp_status fsdp_store_check(bool *checked, fsdp_source *source, fsdp_store *store,
-                             fsdp_buf *staging, fsdp_error *err)
+static fsdp_verdict verdict(const fsdp_tensor *tensor, size_t piece)
 {
-    bool read = source->is_thorough || fsdp_worth_checking(&store->entry, store->used);
-
-    *checked = store->has_pass && source->makes_passes;
-    return *checked ? FSDP_OK : check(checked, source, store, read, staging, err);
+    return fsdp_piece_of(tensor, piece)->store->verdict;
 }
 
 static fsdp_status make_pass(fsdp_source *source, size_t index, fsdp_error *err)
 {
     fsdp_store *store = ((fsdp_store **)((const state *)source->state)->passes.data)[index];
     fsdp_buf staging = {0};
-    bool checked;
-    fsdp_status st = check(&checked, source, store, true, &staging, err);
+    fsdp_status st = check_located(source, store, &staging, err);
 
     fsdp_buf_free(&staging);
     if (st == FSDP_ERR_DAMAGED)
@@ -130,12 +140,11 @@ static fsdp_status check_other_stores(fsdp_source *source, size_t file, fsdp_err
 {
     fsdp_buf staging = {0};
     fsdp_status st = FSDP_OK;
-    bool checked;
 
     for (fsdp_store *s = file_of(source, file)->stores; st == FSDP_OK && s; s = s->next) {
         if (!s->entry.has_crc || s->used > 0)
             continue;
-        st = check(&checked, source, s, true, &staging, err);
+        st = check_located(source, s, &staging, err);
         if (st == FSDP_ERR_DAMAGED)
             fsdp_error_prefix(err, "the spare copy or padding at byte %" PRIu64, place_of(s));
     }
@@ -168,8 +177,8 @@ static void list_passes(fsdp_source *source, const fsdp_tensor *tensor)
         uint64_t size = fsdp_tensor_piece_bytes(tensor, tensor->layout, i);
         fsdp_store *store = piece->store;
 
-        if (store->has_pass || !fsdp_worth_checking(&store->entry, store->used) ||
-            (!piece->view && (size == store->entry.size || size >= store->used)))
+        if (store->has_pass || !store->entry.has_crc ||
+            (!piece->view && fsdp_store_sums(store, &store->entry, size)))
             continue;
         fsdp_buf_add(passes, &store, sizeof(fsdp_store *));
         store->has_pass = !passes->failed;
@@ -179,7 +188,16 @@ static void list_passes(fsdp_source *source, const fsdp_tensor *tensor)
 
 static void settle(fsdp_source *source, bool is_selection)
 {
-    ((state *)source->state)->is_selection = is_selection;
+    state *s = source->state;
+
+    s->is_selection = is_selection;
+    s->passes.size = source->pass_count = 0;
+    for (size_t i = 0; i < s->files.size / sizeof(data_file); i++) {
+        for (fsdp_store *store = file_of(source, i)->stores; store; store = store->next) {
+            store->used = 0;
+            store->has_pass = false;
+        }
+    }
     for (size_t i = 0; i < source->catalog.tensor_count; i++) {
         const fsdp_tensor *tensor = source->catalog.tensors[i];
 
@@ -200,6 +218,9 @@ static void release(fsdp_source *source)
 
     for (size_t i = 0; i < LOCK_COUNT; i++)
         pthread_mutex_destroy(&s->locks[i]);
+    for (size_t i = 0; i < s->files.size / sizeof(data_file); i++)
+        for (fsdp_store *store = file_of(source, i)->stores; store; store = store->next)
+            free(store->contents);
     fsdp_buf_free(&s->files);
     fsdp_buf_free(&s->passes);
     free(s);
@@ -209,6 +230,7 @@ static const fsdp_source_ops ops = {.settle = settle,
                                     .begin = fsdp_stores_begin_tensor,
                                     .read = fsdp_stores_read,
                                     .end = fsdp_stores_end_tensor,
+                                    .verdict = verdict,
                                     .check_file = check_file,
                                     .make_pass = make_pass,
                                     .release = release};

@@ -5,7 +5,13 @@
 #define FSDP_TORCH_STORES_H
 
 #include "core/source.h"
-#include "formats/torch/zip.h"
+#include "formats/torch/view.h"
+
+/* What it takes a pass over a compressed archive to find. */
+typedef struct fsdp_zstd_contents {
+    uint64_t size;
+    fsdp_view view;
+} fsdp_zstd_contents;
 
 typedef struct fsdp_store {
     fsdp_extent archive;
@@ -14,7 +20,9 @@ typedef struct fsdp_store {
     struct fsdp_store *next; /* in its file */
     bool is_located;         /* else `entry` is unknown, and the archive is just one piece */
     bool has_pass;           /* it is in the list for make_pass() */
-    bool was_checked, is_damaged;
+    /* What reads have found, for later ones. */
+    _Atomic fsdp_verdict verdict;
+    fsdp_zstd_contents *_Atomic contents; /* allocated, or NULL */
 } fsdp_store;
 
 /* Gives the source its functions and state. */
@@ -35,12 +43,12 @@ void fsdp_stores_expect(fsdp_source *source, size_t file, uint64_t size, bool ex
 fsdp_store *fsdp_store_new(fsdp_source *source, const fsdp_extent *archive,
                            const fsdp_zip_entry *entry);
 
-/* Whether a job that needs `used` bytes of an entry should read the rest too, to check it. */
-bool fsdp_worth_checking(const fsdp_zip_entry *entry, uint64_t used);
+/* Whether the entry's CRC is best summed up from the reads of a plain view of `size` bytes. */
+bool fsdp_store_sums(const fsdp_store *store, const fsdp_zip_entry *entry, uint64_t size);
 
-/* Checks a located store in a pass of its own, the first time that any thread asks. Unless it is
- * worth checking or the job is thorough, this gives only a verdict that there is already. */
-fsdp_status fsdp_store_check(bool *checked, fsdp_source *source, fsdp_store *store,
-                             fsdp_buf *staging, fsdp_error *err);
+/* Compares the CRC of the store's entry in a pass of its own, unless there is a verdict already, or
+ * the job makes that pass itself. `range` is the store's archive. */
+fsdp_status fsdp_store_check(fsdp_source *source, fsdp_store *store, fsdp_range *range,
+                             const fsdp_zip_entry *entry, fsdp_buf *staging, fsdp_error *err);
 
 #endif

@@ -48,9 +48,17 @@ typedef struct fsdp_partial {
 
 #define FSDP_ALL_PIECES SIZE_MAX
 
+/* What is known of a checksum that covers a whole piece, or more. */
+typedef enum fsdp_verdict {
+    FSDP_NOT_COMPARED,
+    FSDP_NO_CHECKSUM,
+    FSDP_MATCHES,
+    FSDP_DIFFERS
+} fsdp_verdict;
+
 /* Only read() is required. Errors name neither the file nor the tensor; the engine adds both. */
 typedef struct fsdp_source_ops {
-    /* Once, when the catalog is indexed and has only what was selected. */
+    /* When the catalog is indexed and has only what was selected, and again if it loses more. */
     void (*settle)(fsdp_source *source, bool is_selection);
 
     /* Before the reads of one tensor. Until end(), no byte of a piece is asked for twice, so a
@@ -66,10 +74,14 @@ typedef struct fsdp_source_ops {
      * thread at a time calls it. */
     uint64_t (*end)(void *reader);
 
+    /* For a source that cannot check part of a piece: what reading has shown of it so far. */
+    fsdp_verdict (*verdict)(const fsdp_tensor *tensor, size_t piece);
+
     /* The piece's bytes, if they lie in host memory and need no copy. */
     const void *(*lend)(fsdp_source *source, const fsdp_tensor *tensor, size_t piece);
 
-    /* Checks what a file has besides tensor data. `thorough` adds what only verify needs. */
+    /* Checks what a file has besides tensor data, which read() does only as far as it depends on
+     * that. `thorough` adds what only verify needs. */
     fsdp_status (*check_file)(fsdp_source *source, size_t file, bool thorough, fsdp_error *err);
 
     /* Makes one of the `pass_count` checks that read more than a tensor's own bytes. read() makes
@@ -92,7 +104,6 @@ struct fsdp_source {
     void *state;
 
     /* Set by a job while it runs. */
-    bool is_thorough;  /* compare every checksum, however much more must be read for that */
     bool makes_passes; /* all of them, on this rank or another */
     fsdp_buf *parts;   /* for end() to add to, if other ranks read the rest; else NULL */
 };

@@ -131,21 +131,6 @@ static fsdp_status copy(conversion *c, fsdp_error *err)
     return st == FSDP_OK && c->source == &c->adapted ? fsdp_check_cast_inputs(c->source, err) : st;
 }
 
-/* Files that no tensor was read from count too, unless only a part was asked for. */
-static fsdp_status check_files(conversion *c, fsdp_error *err)
-{
-    bool is_part = c->input->is_selection || c->source->catalog.is_subtree;
-    fsdp_share ours = fsdp_share_evenly(&c->team.group, is_part ? 0 : c->input->info.file_count);
-    fsdp_status st = FSDP_OK;
-
-    for (size_t i = ours.first; st == FSDP_OK && i < ours.end; i++) {
-        st = fsdp_check_file(c->input, i, false, err);
-        if (st == FSDP_OK)
-            st = fsdp_team_step(&c->team, err);
-    }
-    return st;
-}
-
 /* Every rank needs some rows of a flat parameter, but only one need read it all for its checksum.
  */
 static fsdp_status copy_and_check(conversion *c, fsdp_error *err)
@@ -164,7 +149,7 @@ static fsdp_status copy_and_check(conversion *c, fsdp_error *err)
         if (st == FSDP_OK)
             st = fsdp_team_step(&c->team, err);
     }
-    return st == FSDP_OK ? check_files(c, err) : st;
+    return st;
 }
 
 /* The account is the sink's receipt, and what this rank has of each tensor's CRC. */

@@ -65,15 +65,7 @@ static fsdp_status run(const fsdp_sink_ops *ops, fsdp_job *job, fsdp_want *wants
     return st;
 }
 
-fsdp_status fsdp_fill(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err)
-{
-    static const fsdp_sink_ops ops = {
-        .describe = describe, .lend = lend, .write = write_unless_lent};
-
-    return run(&ops, job, wants, count, err);
-}
-
-static bool is_wanted_in_part(const fsdp_box *piece, const fsdp_region *region)
+static uint64_t elements_wanted(const fsdp_box *piece, const fsdp_region *region)
 {
     fsdp_box parts[FSDP_MAX_RANGE_BOXES], overlap;
     size_t count = fsdp_box_split_range(parts, &region->box, region->first, region->count);
@@ -82,30 +74,42 @@ static bool is_wanted_in_part(const fsdp_box *piece, const fsdp_region *region)
     for (size_t i = 0; i < count; i++)
         if (fsdp_box_intersect(&overlap, piece, &parts[i]))
             wanted += fsdp_box_volume(&overlap);
-    return wanted > 0 && wanted < fsdp_box_volume(piece);
+    return wanted;
 }
 
-static void want_whole_pieces(fsdp_buf *out, fsdp_arena *arena, const fsdp_want *want)
+/* Wants the whole of each piece that has given bytes without its checksum being found to match.
+ * Returns how many came from pieces that have no checksum. */
+static uint64_t want_whole_pieces(fsdp_buf *out, fsdp_arena *arena, const fsdp_source *source,
+                                  const fsdp_want *want)
 {
     fsdp_box whole = fsdp_tensor_box(want->tensor);
     fsdp_search search =
         fsdp_layout_search(want->tensor->layout, fsdp_box_begin(&whole, &want->region->box),
                            fsdp_box_end(&whole, &want->region->box));
+    uint64_t unchecked = 0;
 
     for (size_t index; fsdp_search_next(&index, &search);) {
         fsdp_region piece = {.box = fsdp_layout_box(want->tensor->layout, index)};
+        fsdp_verdict verdict = source->ops->verdict(want->tensor, index);
+        uint64_t wanted = elements_wanted(&piece.box, want->region);
         fsdp_want more = {.tensor = want->tensor};
 
-        if (!is_wanted_in_part(&piece.box, want->region))
+        if (verdict == FSDP_NO_CHECKSUM)
+            unchecked += wanted * fsdp_tensor_element_size(want->tensor);
+        if (wanted == 0 || verdict == FSDP_NO_CHECKSUM || verdict == FSDP_MATCHES)
             continue;
         piece.count = fsdp_box_volume(&piece.box);
         more.region = fsdp_arena_copy(arena, &piece, sizeof piece);
         out->failed |= !more.region;
         fsdp_buf_add(out, &more, sizeof more);
     }
+    return unchecked;
 }
 
-fsdp_status fsdp_fill_check(fsdp_job *job, const fsdp_want *wants, size_t count, fsdp_error *err)
+/* A second job rather than a pass within read(), so that all threads share it, and it can be
+ * watched and cancelled. */
+static fsdp_status check_pieces(fsdp_job *job, const fsdp_want *wants, size_t count,
+                                fsdp_error *err)
 {
     static const fsdp_sink_ops ops = {.describe = describe};
     fsdp_job second = {.source = job->source, .resources = job->resources};
@@ -113,25 +117,40 @@ fsdp_status fsdp_fill_check(fsdp_job *job, const fsdp_want *wants, size_t count,
     fsdp_buf pieces = {0};
     fsdp_status st;
 
-    if (job->unchecked_bytes == 0 || job->source->unchecked)
+    if (job->unchecked_bytes == 0 || !job->source->ops->verdict)
         return FSDP_OK;
+    job->unchecked_bytes = 0;
     for (size_t i = 0; i < count; i++)
-        want_whole_pieces(&pieces, &arena, &wants[i]);
+        if (wants[i].region->count > 0)
+            job->unchecked_bytes += want_whole_pieces(&pieces, &arena, job->source, &wants[i]);
     st = fsdp_buf_check(&pieces, err);
-    if (st == FSDP_OK)
+    if (st == FSDP_OK && pieces.size > 0)
         st = run(&ops, &second, (fsdp_want *)pieces.data, pieces.size / sizeof(fsdp_want), err);
-    if (second.bytes > 0 && second.unchecked_bytes == 0)
-        job->unchecked_bytes = 0;
     fsdp_buf_free(&pieces);
     fsdp_arena_free(&arena);
     return st;
 }
 
+fsdp_status fsdp_fill(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err)
+{
+    static const fsdp_sink_ops ops = {
+        .describe = describe, .lend = lend, .write = write_unless_lent};
+    fsdp_status st = run(&ops, job, wants, count, err);
+
+    return st == FSDP_OK ? check_pieces(job, wants, count, err) : st;
+}
+
+fsdp_status fsdp_fill_check(fsdp_job *job, const fsdp_want *wants, size_t count, fsdp_error *err)
+{
+    return check_pieces(job, wants, count, err);
+}
+
 fsdp_status fsdp_fill_compare(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err)
 {
     static const fsdp_sink_ops ops = {.describe = describe, .write = compare};
+    fsdp_status st = run(&ops, job, wants, count, err);
 
-    return run(&ops, job, wants, count, err);
+    return st == FSDP_OK ? check_pieces(job, wants, count, err) : st;
 }
 
 fsdp_status fsdp_read(void *data, fsdp_checkpoint *checkpoint, const fsdp_node *tensor,

@@ -22,12 +22,11 @@ typedef struct fsdp_want {
     atomic_bool differs;
 } fsdp_want;
 
-/* Runs the job, whose sink it sets, to fill each region. */
+/* Runs the job, whose sink it sets, to fill each region. Where a format has one checksum to a
+ * piece, it then reads the whole of each that was wanted in part, unless that has been checked. */
 fsdp_status fsdp_fill(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err);
 
-/* After fsdp_fill(), for a format with one checksum to a piece: reads the whole of each piece
- * that was wanted in part, and if all of them then prove sound, clears the job's unchecked bytes.
- */
+/* That second step alone. */
 fsdp_status fsdp_fill_check(fsdp_job *job, const fsdp_want *wants, size_t count, fsdp_error *err);
 
 /* Leaves the regions alone, and sets `differs` on those that the source would change. */

@@ -329,10 +329,7 @@ static fsdp_status check_tensors(fsdp_buf *account, verification *v, fsdp_error 
                              finite && fsdp_dtype_is_float(catalog->tensors[i]->info.dtype), err);
     if (st == FSDP_OK) {
         fsdp_share_sink(&share, &survey.sink, &v->team.group);
-
-        source->is_thorough = true;
         st = fsdp_team_execute(&v->team, &share.sink, err);
-        source->is_thorough = false;
         put_readings(account, &share.sink);
         move_wounds(account, v);
     }

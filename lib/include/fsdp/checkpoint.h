@@ -85,9 +85,9 @@ FSDP_API const char *fsdp_checkpoint_file(const fsdp_checkpoint *checkpoint, siz
 FSDP_API bool fsdp_node_piece(size_t *file, const uint64_t **offset, const uint64_t **extent,
                               const fsdp_node *tensor, size_t index);
 
-/* Reads a box of one of the checkpoint's tensors into `data`, row-major, checking what the format
- * allows without reading more: a zip entry read in part goes unchecked. A NULL offset is the
- * origin, and a NULL extent reaches to the end. */
+/* Reads a box of one of the checkpoint's tensors into `data`, row-major. Every byte is checked if
+ * the file has a checksum for it; one that covers a whole storage costs a pass over that, once for
+ * each open checkpoint. A NULL offset is the origin, and a NULL extent reaches to the end. */
 FSDP_API fsdp_status fsdp_read(void *data, fsdp_checkpoint *checkpoint, const fsdp_node *tensor,
                                const uint64_t *offset, const uint64_t *extent,
                                const fsdp_resources *resources, fsdp_error *err);
