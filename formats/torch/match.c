@@ -98,3 +98,26 @@ bool fsdp_py_dims(uint64_t *out, size_t *ndim, const fsdp_py *py)
             return false;
     return true;
 }
+
+bool fsdp_py_decode_bytes(fsdp_buf *out, const fsdp_py *py)
+{
+    const char *encoding = fsdp_py_string(fsdp_py_arg(py, 1));
+    const fsdp_py *text = fsdp_py_arg(py, 0);
+
+    out->size = 0;
+    if (fsdp_py_calls(py, "__builtin__", "bytes") && !text)
+        return true;
+    if (!fsdp_py_calls(py, "_codecs", "encode") || !fsdp_py_string(text) || !encoding ||
+        strcmp(encoding, "latin1") != 0)
+        return false;
+    for (size_t i = 0; i < text->text.size; i++) {
+        unsigned byte = (unsigned char)text->text.data[i];
+
+        if (byte >= 0x80 && ((byte & 0xfe) != 0xc2 || i + 1 == text->text.size))
+            return false;
+        if (byte >= 0x80)
+            byte = (byte & 3) << 6 | (text->text.data[++i] & 0x3f);
+        fsdp_buf_uint(out, byte, 1);
+    }
+    return !out->failed;
+}

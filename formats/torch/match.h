@@ -30,4 +30,7 @@ fsdp_py *fsdp_py_attribute(const fsdp_py *object, const char *name);
 bool fsdp_py_size(uint64_t *out, const fsdp_py *py);
 bool fsdp_py_dims(uint64_t *out, size_t *ndim, const fsdp_py *py);
 
+/* Protocol 2 spells bytes as _codecs.encode(text, 'latin1'), or as bytes() if there are none. */
+bool fsdp_py_decode_bytes(fsdp_buf *out, const fsdp_py *py);
+
 #endif

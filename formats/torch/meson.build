@@ -5,6 +5,7 @@ format_sources += files(
   'format.c',
   'legacy.c',
   'match.c',
+  'numpy.c',
   'pack.c',
   'pickle.c',
   'pickler.c',

@@ -1,6 +1,8 @@
 #include "formats/torch/tree.h"
 
+#include "core/crc.h"
 #include "formats/torch/legacy.h"
+#include "formats/torch/numpy.h"
 #include "formats/torch/pieces.h"
 #include "formats/torch/repickle.h"
 
@@ -82,30 +84,6 @@ static fsdp_status convert_long(fsdp_node **out, converter *c, const fsdp_py *py
         out, c->bytes.failed ? NULL : fsdp_node_new_decimal(c->tree->arena, c->bytes.data), err);
 }
 
-/* Protocol 2 spells bytes as _codecs.encode(text, 'latin1'), or as bytes() if there are none. */
-static bool decode_bytes(fsdp_buf *out, const fsdp_py *py)
-{
-    const char *encoding = fsdp_py_string(fsdp_py_arg(py, 1));
-    const fsdp_py *text = fsdp_py_arg(py, 0);
-
-    out->size = 0;
-    if (fsdp_py_calls(py, "__builtin__", "bytes") && !text)
-        return true;
-    if (!fsdp_py_calls(py, "_codecs", "encode") || !fsdp_py_string(text) || !encoding ||
-        strcmp(encoding, "latin1") != 0)
-        return false;
-    for (size_t i = 0; i < text->text.size; i++) {
-        unsigned byte = (unsigned char)text->text.data[i];
-
-        if (byte >= 0x80 && ((byte & 0xfe) != 0xc2 || i + 1 == text->text.size))
-            return false;
-        if (byte >= 0x80)
-            byte = (byte & 3) << 6 | (text->text.data[++i] & 0x3f);
-        fsdp_buf_uint(out, byte, 1);
-    }
-    return !out->failed;
-}
-
 static void name_class(fsdp_buf *out, const fsdp_py *py)
 {
     static const char *const builtins[] = {[FSDP_PY_LONG] = "int",
@@ -169,21 +147,61 @@ static fsdp_status make_piece(fsdp_piece *out, converter *c, const fsdp_view *vi
                   : fsdp_fail_memory(err);
 }
 
+static fsdp_status make_whole(fsdp_tensor **out, converter *c, const fsdp_view *view,
+                              const fsdp_piece *piece, fsdp_error *err)
+{
+    fsdp_box whole = fsdp_box_make(view->ndim, NULL, view->shape);
+    fsdp_status st =
+        fsdp_tensor_new(out, c->tree->arena, view->dtype, view->ndim, view->shape, err);
+
+    return st == FSDP_OK ? fsdp_piece_give(*out, c->tree->arena, &whole, piece, err) : st;
+}
+
 static fsdp_status read_dense(fsdp_tensor **out, converter *c, const fsdp_py *py, fsdp_error *err)
 {
     fsdp_piece piece;
     fsdp_view view;
-    fsdp_box whole;
     fsdp_status st = fsdp_archive_view(&view, c->archive, py, err);
 
     if (st == FSDP_OK)
-        st = fsdp_tensor_new(out, c->tree->arena, view.dtype, view.ndim, view.shape, err);
-    if (st == FSDP_OK)
         st = make_piece(&piece, c, &view, err);
+    return st == FSDP_OK ? make_whole(out, c, &view, &piece, err) : st;
+}
+
+/* A NumPy array's elements are inside the pickle, and often encoded, so its store is a copy of
+ * `c->bytes`. They have passed the pickle's CRC, if it has one. */
+static fsdp_store *store_in_memory(converter *c, const fsdp_zip_entry *entry)
+{
+    fsdp_extent extent = {.file = c->archive->zip.range->extent.file, .size = entry->size};
+
+    extent.memory =
+        fsdp_arena_copy(&c->tree->source->catalog.arena, fsdp_buf_string(&c->bytes), entry->size);
+    return extent.memory && !c->bytes.failed ? fsdp_store_new(c->tree->source, &extent, entry)
+                                             : NULL;
+}
+
+static fsdp_status convert_array(fsdp_node **out, converter *c, fsdp_py_call *array,
+                                 fsdp_view *view, fsdp_error *err)
+{
+    fsdp_status st =
+        spend(c, sizeof(fsdp_tensor) + sizeof *view + c->name_size + view->entry.size, err);
+    fsdp_tensor *tensor = NULL;
+    fsdp_error cause;
+    fsdp_piece piece;
+
     if (st != FSDP_OK)
         return st;
-    whole = fsdp_tensor_box(*out);
-    return fsdp_piece_give(*out, c->tree->arena, &whole, &piece, err);
+    view->entry.has_crc = c->archive->zip.has_crcs;
+    view->entry.crc = fsdp_crc32(0, c->bytes.data, c->bytes.size);
+    if (!array->store)
+        array->store = store_in_memory(c, &view->entry);
+    st = array->store ? fsdp_piece_make(&piece, c->tree->source, array->store, view, err)
+                      : fsdp_fail_memory(err);
+    if (st != FSDP_OK)
+        return st;
+    if (make_whole(&tensor, c, view, &piece, &cause) != FSDP_OK)
+        return refuse(out, c, &cause, err);
+    return fsdp_node_made(out, fsdp_node_new_tensor(c->tree->arena, tensor), err);
 }
 
 static fsdp_status add_part(fsdp_piece_list *list, converter *c, fsdp_dtype dtype,
@@ -287,6 +305,8 @@ static fsdp_status convert_other(fsdp_node **out, converter *c, fsdp_py *py, fsd
 {
     const fsdp_py *dict = fsdp_py_as_dict(py);
     fsdp_status st = FSDP_OK;
+    fsdp_py scalar;
+    fsdp_view view;
 
     *out = NULL;
     if (fsdp_py_is_tensor(py))
@@ -295,7 +315,11 @@ static fsdp_status convert_other(fsdp_node **out, converter *c, fsdp_py *py, fsd
         return convert_items(out, c, FSDP_NODE_TUPLE, fsdp_py_arg(py, 0), err);
     if (py->type == FSDP_PY_LONG && py->text.size <= MAX_INT_SIZE)
         return convert_long(out, c, py, err);
-    if (decode_bytes(&c->bytes, py))
+    if (fsdp_numpy_scalar(&scalar, &c->bytes, py))
+        return convert(out, c, &scalar, err);
+    if (fsdp_numpy_array(&view, &c->bytes, py))
+        return convert_array(out, c, py->call, &view, err);
+    if (fsdp_py_decode_bytes(&c->bytes, py))
         return convert_text(out, c, FSDP_NODE_BYTES, c->bytes.data, c->bytes.size, err);
     if (dict)
         st = convert_items(out, c, FSDP_NODE_DICT, dict, err);
@@ -388,6 +412,7 @@ fsdp_status fsdp_torch_read_file(fsdp_node **out, const fsdp_torch_tree *tree, s
 
     if (st == FSDP_OK)
         st = fsdp_range_open(&range, files, &extent, err);
+    range.salvages = tree->source->salvages;
     if (st == FSDP_OK)
         st = open_file(&archive, &range, err);
     if (st == FSDP_OK)

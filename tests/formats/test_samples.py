@@ -17,6 +17,7 @@ SAFETENSORS_DTYPES = {
     "I64": "int64",
     "BOOL": "bool",
     "U8": "uint8",
+    "U32": "uint32",
     "F8_E4M3": "float8_e4m3fn",
 }
 

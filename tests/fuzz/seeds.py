@@ -1,6 +1,7 @@
 """A first input of each kind for each target, from tests/data. bundle.h has their form."""
 
 import json
+import pickle
 import re
 import struct
 import tempfile
@@ -56,6 +57,10 @@ def pickle_seeds(scratch):
     for path in cases("torch-*/ckpt.pt") + cases("ranks-*/ckpt") + list(small_ranks(scratch)):
         if path.is_dir() or zipfile.is_zipfile(path):
             yield bundle(pickles_in(path))
+    cube = GRID.reshape(2, 3, 2).transpose(1, 0, 2)
+    numpy = [GRID.astype(">i2").T, cube, cube, np.uint64(2**63), np.float16(1), np.str_("\u20ac")]
+    for protocol in 2, 4, 5:
+        yield bundle({"one.pt": pickle.dumps(numpy, protocol)})
     layout = {"align": 2, "u._flat_param": [["a", [3]], ["b", [2, 4]], ["c", "a"]]}
     yield bundle(pickles_in(scratch / "4") | {"layout.json": json.dumps(layout).encode()})
     local = DATA / "ranks-fsdp1-local-w2"

@@ -75,7 +75,13 @@ def test_opaque_objects_are_written_back(cli, protocol):
     shared = [1, 2]
     state = {
         "args": argparse.Namespace(a=shared, b=shared, weight=torch.arange(3.0)),
-        "others": [np.arange(4.0), {3, 4}, datetime.timedelta(3), collections.deque("ab"), 2**3000],
+        "others": [
+            np.array(["a"]),
+            {3, 4},
+            datetime.timedelta(3),
+            collections.deque("ab"),
+            2**3000,
+        ],
         "weight": torch.ones(2),
         "blob": b"\xff",
     }
