@@ -4,20 +4,11 @@
 
 #include "core/layout.h"
 #include "formats/torch/archive.h"
+#include "formats/torch/placements.h"
 
 #include <string.h>
 
 #define MAX_MESH_PARTS 256
-
-typedef struct {
-    size_t ndim;
-    uint64_t shape[FSDP_MAX_DIMS], coordinate[FSDP_MAX_DIMS];
-} mesh;
-
-/* The mesh dimensions that cut one dimension of a tensor, in the order in which they do. */
-typedef struct {
-    size_t count, by[FSDP_MAX_DIMS];
-} cuts;
 
 static bool is_class(const fsdp_py *py, const char *name)
 {
@@ -32,12 +23,6 @@ static bool is_class(const fsdp_py *py, const char *name)
 bool fsdp_py_is_distributed(const fsdp_py *py)
 {
     return is_class(py, "DTensor") || is_class(py, "ShardedTensor");
-}
-
-static fsdp_status malformed(fsdp_error *err)
-{
-    return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
-                     "the record of its sharding has an unknown form; exclude it");
 }
 
 static void learn(fsdp_job_facts *facts, const fsdp_py *rank, uint64_t world_size)
@@ -55,7 +40,7 @@ static fsdp_status read_sharded(fsdp_distributed *out, fsdp_job_facts *facts, co
     uint64_t world_size = 0;
 
     if (!fsdp_py_is(shards, FSDP_PY_LIST))
-        return malformed(err);
+        return fsdp_unknown_sharding(err);
     fsdp_py_size(&world_size, fsdp_py_attribute(group, "global_world_size"));
     learn(facts, fsdp_py_attribute(group, "global_rank"), world_size);
     for (size_t i = 0; i < fsdp_py_length(shards); i++) {
@@ -66,11 +51,12 @@ static fsdp_status read_sharded(fsdp_distributed *out, fsdp_job_facts *facts, co
         if (!fsdp_py_dims(part.box.offset, &ndim, fsdp_py_attribute(at, "shard_offsets")) ||
             !fsdp_py_dims(part.box.extent, &part.box.ndim, fsdp_py_attribute(at, "shard_sizes")) ||
             ndim != part.box.ndim || ndim != out->whole.ndim)
-            return malformed(err);
+            return fsdp_unknown_sharding(err);
         if (i == FSDP_MAX_LOCAL_SHARDS)
             return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
                              "a rank has over %d shards of it, which is the limit; exclude it",
                              FSDP_MAX_LOCAL_SHARDS);
+        part.local = fsdp_box_make(ndim, NULL, part.box.extent);
         fsdp_buf_add(&out->parts, &part, sizeof part);
     }
     return FSDP_OK;
@@ -93,7 +79,7 @@ static uint64_t product(const fsdp_py *py, int *parts_left)
 }
 
 /* Old meshes are a tensor of ranks. New ones have a layout, with a shape or with axes that do. */
-static bool read_mesh(mesh *out, const fsdp_py *py)
+static bool read_mesh(fsdp_mesh *out, const fsdp_py *py)
 {
     const fsdp_py *ranks = fsdp_py_attribute(py, "mesh"),
                   *layout = fsdp_py_attribute(py, "_layout");
@@ -119,7 +105,7 @@ static bool read_mesh(mesh *out, const fsdp_py *py)
     return true;
 }
 
-static void learn_from_mesh(fsdp_job_facts *facts, const mesh *m, const fsdp_py *py)
+static void learn_from_mesh(fsdp_job_facts *facts, const fsdp_mesh *m, const fsdp_py *py)
 {
     const fsdp_py *members = fsdp_py_attribute(py, "_flatten_mesh_list");
     uint64_t position = 0, size = 1, last = 0;
@@ -134,127 +120,21 @@ static void learn_from_mesh(fsdp_job_facts *facts, const mesh *m, const fsdp_py 
         learn(facts, fsdp_py_item(members, position), last + 1);
 }
 
-static bool read_dim(size_t *out, const fsdp_py *py, size_t ndim)
-{
-    if (!fsdp_py_is(py, FSDP_PY_INT) || py->integer < -(int64_t)ndim ||
-        py->integer >= (int64_t)ndim)
-        return false;
-    *out = (size_t)(py->integer < 0 ? py->integer + (int64_t)ndim : py->integer);
-    return true;
-}
-
-/* A strided shard cuts after those later mesh dimensions whose sizes multiply to its factor. */
-static bool insert_cut(cuts *c, size_t mesh_dim, uint64_t split_factor, const mesh *m)
-{
-    uint64_t before = 1;
-    size_t at = 0;
-
-    while (before < split_factor && at < c->count)
-        before *= m->shape[c->by[at++]];
-    memmove(c->by + at + 1, c->by + at, (c->count++ - at) * sizeof *c->by);
-    c->by[at] = mesh_dim;
-    return before == split_factor;
-}
-
-static fsdp_status read_placements(cuts *by_dim, bool *strided, size_t ndim, const mesh *m,
-                                   const fsdp_py *placements, fsdp_error *err)
-{
-    if (fsdp_py_length(placements) != m->ndim)
-        return malformed(err);
-    for (size_t d = m->ndim, dim; d-- > 0;) {
-        const fsdp_py *placement = fsdp_py_item(placements, d);
-        bool is_strided = fsdp_py_calls(placement, NULL, "_StridedShard");
-        uint64_t factor = 1;
-
-        if (fsdp_py_calls(placement, NULL, "Replicate"))
-            continue;
-        if (!is_strided && !fsdp_py_calls(placement, NULL, "Shard")) {
-            const char *name = fsdp_py_is(placement, FSDP_PY_CALL)
-                                   ? fsdp_py_global(placement->call->callee, NULL)
-                                   : NULL;
-
-            return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
-                             "its placement, %s, is neither Shard nor Replicate; exclude it",
-                             name ? name : "of no class");
-        }
-        if (!read_dim(&dim, fsdp_py_attribute(placement, "dim"), ndim) ||
-            (is_strided && !fsdp_py_size(&factor, fsdp_py_attribute(placement, "split_factor"))))
-            return malformed(err);
-        if (!insert_cut(&by_dim[dim], d, factor, m))
-            return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
-                             "its _StridedShard's split factor, %" PRIu64
-                             ", matches no order of its mesh's dimensions; exclude it",
-                             factor);
-        *strided |= is_strided;
-    }
-    return FSDP_OK;
-}
-
-/* The entries are (tensor dimension, mesh dimensions). Each must reorder what the placements say.
- */
-static bool apply_order(cuts *by_dim, size_t ndim, const fsdp_py *order)
-{
-    if (fsdp_py_length(order) > ndim)
-        return false;
-    for (size_t i = 0, dim, count; i < fsdp_py_length(order); i++) {
-        const fsdp_py *entry = fsdp_py_item(order, i);
-        uint64_t wanted[FSDP_MAX_DIMS];
-
-        if (!read_dim(&dim, fsdp_py_arg(entry, 0), ndim) ||
-            !fsdp_py_dims(wanted, &count, fsdp_py_arg(entry, 1)) || count != by_dim[dim].count)
-            return false;
-        for (size_t k = 0; k < count; k++) {
-            size_t *by = by_dim[dim].by, at = k;
-
-            while (at < count && by[at] != wanted[k])
-                at++;
-            if (at == count)
-                return false;
-            by[at] = by[k];
-            by[k] = wanted[k];
-        }
-    }
-    return true;
-}
-
-/* `is_early` is for the releases before strided shards, which recorded them as plain ones. */
 static fsdp_status read_dtensor(fsdp_distributed *out, fsdp_job_facts *facts, const fsdp_py *state,
                                 bool is_early, fsdp_error *err)
 {
     const fsdp_py *slots = fsdp_py_length(state) == 2 ? fsdp_py_item(state, 1) : state;
-    const fsdp_py *spec = fsdp_py_get(slots, "_spec"), *py_mesh = fsdp_py_attribute(spec, "mesh");
-    fsdp_local_part part = {out->whole, fsdp_py_get(slots, "_local_tensor")};
-    cuts by_dim[FSDP_MAX_DIMS] = {0};
-    bool strided = false;
-    fsdp_status st;
-    mesh m;
+    fsdp_dtensor dtensor = {.spec = fsdp_py_get(slots, "_spec"),
+                            .local = fsdp_py_get(slots, "_local_tensor"),
+                            .is_early = is_early};
+    const fsdp_py *py_mesh = fsdp_py_attribute(dtensor.spec, "mesh");
 
     if (fsdp_py_is(fsdp_py_attribute(py_mesh, "_coordinate_on_dim"), FSDP_PY_NONE))
         return FSDP_OK; /* this rank is outside the mesh */
-    if (!read_mesh(&m, py_mesh))
-        return malformed(err);
-    learn_from_mesh(facts, &m, py_mesh);
-    st = read_placements(by_dim, &strided, part.box.ndim, &m, fsdp_py_attribute(spec, "placements"),
-                         err);
-    if (st != FSDP_OK)
-        return st;
-    if (!strided && !apply_order(by_dim, part.box.ndim, fsdp_py_attribute(spec, "shard_order")))
-        return malformed(err);
-    for (size_t dim = 0; dim < part.box.ndim; dim++) {
-        size_t real_cuts = 0;
-
-        for (const size_t *d = by_dim[dim].by; d < by_dim[dim].by + by_dim[dim].count; d++) {
-            fsdp_box_take_chunk(&part.box, dim, m.coordinate[*d], m.shape[*d]);
-            real_cuts += m.shape[*d] > 1;
-        }
-        if (real_cuts > 1 && is_early && !strided)
-            return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
-                             "its dimension %zu is sharded twice, and torch before 2.5 does not "
-                             "record in which order; exclude it",
-                             dim);
-    }
-    fsdp_buf_add(&out->parts, &part, sizeof part);
-    return FSDP_OK;
+    if (!read_mesh(&dtensor.mesh, py_mesh))
+        return fsdp_unknown_sharding(err);
+    learn_from_mesh(facts, &dtensor.mesh, py_mesh);
+    return fsdp_dtensor_place(out, &dtensor, err);
 }
 
 fsdp_status fsdp_distributed_read(fsdp_distributed *out, fsdp_job_facts *facts, const fsdp_py *py,
@@ -266,7 +146,7 @@ fsdp_status fsdp_distributed_read(fsdp_distributed *out, fsdp_job_facts *facts, 
     *out = (fsdp_distributed){.dtype = fsdp_py_item(args, 1)};
     facts->has_shards = true;
     if (!fsdp_py_dims(out->whole.extent, &out->whole.ndim, fsdp_py_item(args, 2)))
-        return malformed(err);
+        return fsdp_unknown_sharding(err);
     st =
         is_class(py, "DTensor")
             ? read_dtensor(out, facts, state,

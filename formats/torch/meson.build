@@ -10,6 +10,7 @@ format_sources += files(
   'pickle.c',
   'pickler.c',
   'pieces.c',
+  'placements.c',
   'range.c',
   'repickle.c',
   'store_read.c',

@@ -217,11 +217,16 @@ static fsdp_status add_part(fsdp_piece_list *list, converter *c, fsdp_dtype dtyp
     found = fsdp_box_make(view.ndim, NULL, view.shape);
     if (fsdp_box_volume(&found) == 0 && fsdp_box_volume(&part->box) == 0)
         return spend(c, sizeof view, err);
-    if (view.dtype != dtype || !fsdp_view_fills(&view, &part->box))
+    if (view.dtype != dtype || !fsdp_view_fills(&view, &part->local))
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
                          "its placement gives a rank %s %s, but that has %s %s; exclude it",
-                         fsdp_dtype_name(dtype), fsdp_show_box(&part->box).text,
+                         fsdp_dtype_name(dtype),
+                         fsdp_show_dims(part->local.ndim, part->local.extent).text,
                          fsdp_dtype_name(view.dtype), fsdp_show_dims(view.ndim, view.shape).text);
+    for (size_t d = 0; d < view.ndim; d++) {
+        view.start += part->local.offset[d] * view.strides[d];
+        view.shape[d] = part->box.extent[d];
+    }
     st = make_piece(&piece, c, &view, err);
     if (st == FSDP_OK)
         fsdp_piece_list_add(list, &part->box, &piece);
@@ -236,7 +241,7 @@ static fsdp_status read_distributed(fsdp_tensor **out, converter *c, const fsdp_
     fsdp_distributed d;
     fsdp_status st = fsdp_distributed_read(&d, c->tree->facts, py, err);
 
-    c->budget -= fsdp_min(c->budget, sizeof **out + d.parts.size);
+    c->budget -= fsdp_min(c->budget, sizeof **out + d.parts.size + d.steps);
     if (st == FSDP_OK)
         st = fsdp_py_dtype(&dtype, d.dtype, err);
     if (st == FSDP_OK)
