@@ -53,21 +53,59 @@ bool fsdp_envelope_resembles(const char *text, size_t size)
     return has_at(text, size, 0, OPENING) || has_at(text, size, SEAL_SIZE, FORMAT_MEMBER);
 }
 
-fsdp_status fsdp_envelope_id(fsdp_save_id *id, const char *text, size_t size, fsdp_error *err)
+static bool is_sealed(const char *text, size_t size)
 {
-    char seal[SEAL_SIZE + 1], digits[FSDP_SAVE_ID_SIZE + 1] = "";
-    const char *member;
+    char seal[SEAL_SIZE + 1];
 
-    if (size < SEAL_SIZE)
-        return fsdp_damaged(err, "it is truncated");
     make_seal(seal, text, size);
-    if (memcmp(seal, text, SEAL_SIZE) != 0)
-        return fsdp_damaged(err, "its checksum does not match: it is damaged, or was edited");
-    member = memmem(text, size, ID_MEMBER, strlen(ID_MEMBER));
+    return memcmp(seal, text, SEAL_SIZE) == 0;
+}
+
+void fsdp_envelope_repair(char *text, size_t size)
+{
+    fsdp_buf padded = {0};
+    char *trial = fsdp_buf_extend(&padded, size);
+    bool is_sound = size < SEAL_SIZE || is_sealed(text, size);
+
+    for (size_t end = SEAL_SIZE; trial && !is_sound && end < size; end++) {
+        if (text[end - 1] != '}')
+            continue;
+        memcpy(trial, text, end);
+        memset(trial + end, ' ', size - end);
+        trial[size - 1] = '\n';
+        is_sound = is_sealed(trial, size);
+        if (is_sound)
+            memcpy(text, trial, size);
+    }
+    for (size_t bit = 0; !is_sound && bit < 8 * size; bit++) {
+        char byte = text[bit / 8];
+
+        text[bit / 8] = (char)(byte ^ 1 << bit % 8);
+        is_sound = is_sealed(text, size);
+        if (!is_sound)
+            text[bit / 8] = byte;
+    }
+    fsdp_buf_free(&padded);
+}
+
+static fsdp_status find_id(fsdp_save_id *id, const char *text, size_t size, fsdp_error *err)
+{
+    const char *member = memmem(text, size, ID_MEMBER, strlen(ID_MEMBER));
+    char digits[FSDP_SAVE_ID_SIZE + 1] = "";
+
     if (member && fsdp_within((size_t)(member - text), strlen(ID_MEMBER) + FSDP_SAVE_ID_SIZE, size))
         memcpy(digits, member + strlen(ID_MEMBER), FSDP_SAVE_ID_SIZE);
     return fsdp_save_id_parse(id, digits, "", "") ? FSDP_OK
                                                   : fsdp_damaged(err, "it has no save id");
+}
+
+fsdp_status fsdp_envelope_id(fsdp_save_id *id, const char *text, size_t size, fsdp_error *err)
+{
+    if (size < SEAL_SIZE)
+        return fsdp_damaged(err, "it is truncated");
+    if (!is_sealed(text, size))
+        return fsdp_damaged(err, "its checksum does not match: it is damaged, or was edited");
+    return find_id(id, text, size, err);
 }
 
 static fsdp_status check_version(const fsdp_token *json, fsdp_error *err)
@@ -96,13 +134,22 @@ static fsdp_status check_version(const fsdp_token *json, fsdp_error *err)
     return FSDP_OK;
 }
 
+fsdp_status fsdp_envelope_parse_unchecked(fsdp_tokens *out, fsdp_save_id *id, const char *text,
+                                          size_t size, fsdp_error *err)
+{
+    fsdp_status st = find_id(id, text, size, err);
+
+    *out = (fsdp_tokens){0};
+    if (st == FSDP_OK)
+        st = fsdp_tokens_parse(out, text, size, err);
+    return st == FSDP_OK ? check_version(out->root, err) : st;
+}
+
 fsdp_status fsdp_envelope_parse(fsdp_tokens *out, fsdp_save_id *id, const char *text, size_t size,
                                 fsdp_error *err)
 {
     fsdp_status st = fsdp_envelope_id(id, text, size, err);
 
     *out = (fsdp_tokens){0};
-    if (st == FSDP_OK)
-        st = fsdp_tokens_parse(out, text, size, err);
-    return st == FSDP_OK ? check_version(out->root, err) : st;
+    return st == FSDP_OK ? fsdp_envelope_parse_unchecked(out, id, text, size, err) : st;
 }

@@ -19,6 +19,10 @@ fsdp_status fsdp_envelope_end(fsdp_buf *out, size_t size, fsdp_error *err);
 /* Whether the text begins like an envelope, even with a damaged byte. */
 bool fsdp_envelope_resembles(const char *text, size_t size);
 
+/* Undoes any damage to the padding, or else one flipped bit, if the CRC then matches. The cost is
+ * quadratic, so this is for a header. */
+void fsdp_envelope_repair(char *text, size_t size);
+
 /* Checks the CRC and finds the save id, without parsing the rest. */
 fsdp_status fsdp_envelope_id(fsdp_save_id *id, const char *text, size_t size, fsdp_error *err);
 
@@ -26,5 +30,9 @@ fsdp_status fsdp_envelope_id(fsdp_save_id *id, const char *text, size_t size, fs
  * tokens after a failure too. */
 fsdp_status fsdp_envelope_parse(fsdp_tokens *out, fsdp_save_id *id, const char *text, size_t size,
                                 fsdp_error *err);
+
+/* The same without the CRC. */
+fsdp_status fsdp_envelope_parse_unchecked(fsdp_tokens *out, fsdp_save_id *id, const char *text,
+                                          size_t size, fsdp_error *err);
 
 #endif

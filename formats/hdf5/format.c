@@ -1,8 +1,7 @@
 /* The native format: recognising it and opening it. */
 #include "core/crc.h"
 #include "formats/formats.h"
-#include "formats/hdf5/read.h"
-#include "formats/hdf5/shards.h"
+#include "formats/hdf5/confirm.h"
 #include "formats/hdf5/tree.h"
 #include "formats/hdf5/write.h"
 
@@ -80,6 +79,7 @@ static fsdp_status check_not_replaced(const fsdp_glance *glance, fsdp_error *err
 
 static fsdp_status read_file_index(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err)
 {
+    char start[FSDP_H5_HEADER_SIZE];
     fsdp_h5_header header;
     uint64_t size, file_size;
     fsdp_status st;
@@ -88,7 +88,9 @@ static fsdp_status read_file_index(fsdp_buf *out, const fsdp_glance *glance, fsd
         return only_a_part(glance->path, "the manifest", err);
     if (glance->contents.size < FSDP_H5_HEADER_SIZE)
         return fsdp_damaged(err, "%s: the file is truncated", glance->path);
-    st = fsdp_h5_header_parse(&header, glance->contents.data, err);
+    memcpy(start, glance->contents.data, sizeof start);
+    fsdp_envelope_repair(start, sizeof start);
+    st = fsdp_h5_header_parse(&header, start, err);
     size = header.record.data_end - header.manifest_offset;
     if (st == FSDP_OK)
         st = fsdp_h5_check_size(size, "manifest", err);
@@ -99,11 +101,11 @@ static fsdp_status read_file_index(fsdp_buf *out, const fsdp_glance *glance, fsd
     if (!header.is_full)
         return only_a_part(glance->path, "one shard", err);
     fsdp_buf_uint(out, INDEX_OF_FILE, 1);
-    fsdp_buf_add(out, glance->contents.data, FSDP_H5_HEADER_SIZE);
+    fsdp_buf_add(out, start, sizeof start);
     st = fsdp_os_read_part(out, &file_size, glance->path, header.manifest_offset, size, err);
     if (st == FSDP_OK)
         st = check_not_replaced(glance, err);
-    if (st == FSDP_OK && file_size < header.record.size)
+    if (st == FSDP_OK && file_size < header.record.data_end)
         return fsdp_damaged(err,
                             "%s: the file is truncated: it has %" PRIu64 " bytes, not %" PRIu64,
                             glance->path, file_size, header.record.size);
@@ -121,12 +123,15 @@ static fsdp_status read_heap(fsdp_buf *out, void *context, const fsdp_h5_heap_pl
 {
     fsdp_source *source = context;
     const fsdp_h5_reader *r = source->state;
+    const fsdp_h5_table *table;
     fsdp_status st;
 
+    if (r->manifest_is_damaged) /* no value is used then */
+        return FSDP_OK;
     if (place->shard >= r->shard_count ||
         !fsdp_within(place->offset, place->size, r->manifest.records[place->shard].values_size))
         return fsdp_damaged(err, "the manifest of %s puts it outside the shards", source->path);
-    st = fsdp_h5_shard_check(source, place->shard, false, err);
+    st = fsdp_h5_shard_table(&table, source, place->shard, err);
     if (st == FSDP_OK && !fsdp_buf_reuse(out, place->size))
         st = fsdp_fail_memory(err);
     if (st == FSDP_OK)
@@ -156,27 +161,73 @@ static fsdp_status open_manifest(fsdp_source *source, const fsdp_token *json,
     if (header)
         r->manifest.records[0] = header->record;
     catalog->save_id = r->save_id.text;
+    if (fsdp_token_count(fsdp_token_member(json, "features")) > 0)
+        r->compression = FSDP_COMPRESS_ZSTD;
     tree.tensors = r->manifest.tensors;
     tree.tensor_count = r->manifest.tensor_count;
     for (size_t i = 0; i < catalog->world_size; i++)
         tree.heap_size += r->manifest.records[i].values_size;
+    if (r->manifest_is_damaged)
+        tree.heap_size = UINT64_MAX;
     st = fsdp_h5_shards_init(source, err);
     return st == FSDP_OK
                ? fsdp_h5_tree_from_json(&catalog->root, &tree, fsdp_token_member(json, "tree"), err)
                : st;
 }
 
+/* `err` says how the manifest's text is damaged. Only a salvage goes on, but any job tries it, to
+ * be able to say whether one would. */
+static fsdp_status open_damaged(fsdp_source *source, fsdp_cursor text, const fsdp_h5_header *header,
+                                fsdp_error *err)
+{
+    fsdp_h5_reader *r = source->state;
+    fsdp_tokens json;
+    fsdp_error cause;
+    fsdp_status st = fsdp_envelope_parse_unchecked(&json, &r->save_id, text.at, text.left, &cause);
+
+    r->manifest_is_damaged = true;
+    if (st == FSDP_OK)
+        st = open_manifest(source, json.root, header, &cause);
+    if (st == FSDP_OK)
+        st = fsdp_h5_confirm_catalog(source, fsdp_token_member(json.root, "fingerprint"), &cause);
+    fsdp_tokens_free(&json);
+    if (st == FSDP_ERR_MEMORY)
+        return fsdp_error_pass(err, &cause);
+    if (!source->salvages)
+        return st == FSDP_OK ? fsdp_suggest_salvage(FSDP_ERR_DAMAGED, err) : FSDP_ERR_DAMAGED;
+    if (st != FSDP_OK)
+        return fsdp_damaged(err, "it is damaged, and nothing can be salvaged without it: %s",
+                            cause.message);
+    return FSDP_OK;
+}
+
+static fsdp_status open_text(fsdp_source *source, fsdp_cursor text, const fsdp_h5_header *header,
+                             fsdp_error *err)
+{
+    fsdp_h5_reader *r = source->state;
+    fsdp_tokens json;
+    fsdp_status st;
+
+    if (fsdp_envelope_id(&r->save_id, text.at, text.left, err) != FSDP_OK)
+        return open_damaged(source, text, header, err);
+    st = fsdp_envelope_parse_unchecked(&json, &r->save_id, text.at, text.left, err);
+    if (st == FSDP_OK)
+        st = open_manifest(source, json.root, header, err);
+    fsdp_tokens_free(&json);
+    return st;
+}
+
 static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_error *err)
 {
-    static const fsdp_source_ops ops = {
-        .read = fsdp_h5_read, .check_file = fsdp_h5_shard_check, .release = fsdp_h5_shards_release};
+    static const fsdp_source_ops ops = {.read = fsdp_h5_read_confirmed,
+                                        .check_file = fsdp_h5_shard_check,
+                                        .release = fsdp_h5_shards_release};
     fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
     const char *start =
         fsdp_take_uint(&in, 1) == INDEX_OF_FILE ? fsdp_take(&in, FSDP_H5_HEADER_SIZE) : NULL;
     fsdp_h5_reader *r = fsdp_arena_alloc(&source->catalog.arena, 1, sizeof *r);
     fsdp_h5_header header;
     fsdp_status st = FSDP_OK;
-    fsdp_tokens json = {0};
 
     if (!r)
         return fsdp_fail_memory(err);
@@ -185,15 +236,12 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     if (start)
         st = fsdp_h5_header_parse(&header, start, err);
     if (st == FSDP_OK)
-        st = fsdp_envelope_parse(&json, &r->save_id, in.at, in.left, err);
-    if (st == FSDP_OK)
-        st = open_manifest(source, json.root, start ? &header : NULL, err);
+        st = open_text(source, in, start ? &header : NULL, err);
     if (st != FSDP_OK)
         fsdp_error_prefix(err, "%s%s", source->path,
                           start                               ? ": manifest"
                           : fsdp_ends_with(source->path, "/") ? FSDP_H5_MANIFEST
                                                               : "/" FSDP_H5_MANIFEST);
-    fsdp_tokens_free(&json);
     return st;
 }
 

@@ -1,5 +1,6 @@
 format_sources += files(
   'codec.c',
+  'confirm.c',
   'datasets.c',
   'envelope.c',
   'format.c',

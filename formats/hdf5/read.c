@@ -2,7 +2,6 @@
 
 #include "core/crc.h"
 #include "formats/hdf5/codec.h"
-#include "formats/hdf5/shards.h"
 
 #include <string.h>
 
@@ -71,8 +70,12 @@ static fsdp_status read_plain(char *data, const reading *r, uint64_t begin, size
 {
     size_t unit = r->piece->unit, count = fsdp_ceil_div(size, unit);
     fsdp_h5_block blocks[BLOCKS_PER_READ];
-    fsdp_status st = fsdp_h5_blocks_read(blocks, r->table, r->piece, begin / unit, count, err);
+    fsdp_status st;
 
+    if (r->table->is_rebuilt)
+        return fsdp_files_read(r->table->files, r->table->file,
+                               fsdp_h5_plain_offset(r->table, r->piece) + begin, size, data, err);
+    st = fsdp_h5_blocks_read(blocks, r->table, r->piece, begin / unit, count, err);
     if (st == FSDP_OK)
         st = fsdp_files_read(r->table->files, r->table->file, blocks[0].offset, size, data, err);
     for (size_t i = 0; st == FSDP_OK && i < count; i++) {
@@ -102,7 +105,7 @@ static fsdp_status read_chunk(char *data, const reading *r, const fsdp_h5_span *
         return fsdp_fail_memory(err);
     st = fsdp_files_read(r->table->files, r->table->file, block.offset, block.size,
                          codec->packed.data, err);
-    if (st == FSDP_OK)
+    if (st == FSDP_OK && !r->table->is_rebuilt)
         st = check_block(r, span, &block, codec->packed.data, err);
     if (st != FSDP_OK)
         return st;
@@ -208,19 +211,11 @@ static fsdp_status read_range(const reading *r, fsdp_error *err)
     return st;
 }
 
-fsdp_status fsdp_h5_read(fsdp_source *source, fsdp_request *request, fsdp_error *err)
+fsdp_status fsdp_h5_read(const fsdp_h5_table *table, const fsdp_h5_piece *piece,
+                         fsdp_request *request, fsdp_error *err)
 {
-    const fsdp_h5_tensor *stored = request->tensor->stored;
-    size_t number = (size_t)(stored - ((const fsdp_h5_reader *)source->state)->manifest.stored);
-    reading r = {.request = request};
-    fsdp_status st = fsdp_h5_shard_table(&r.table, source,
-                                         fsdp_layout_file(stored->layout, request->piece), err);
+    reading r = {request, table, piece,
+                 fsdp_workspace_get(request->workspace, sizeof(workspace), clear_workspace)};
 
-    if (st != FSDP_OK)
-        return st;
-    r.piece = fsdp_h5_table_find(r.table, number, request->piece);
-    if (!r.piece)
-        return fsdp_damaged(err, "the shard's table lacks this piece");
-    r.workspace = fsdp_workspace_get(request->workspace, sizeof *r.workspace, clear_workspace);
     return r.workspace ? read_range(&r, err) : fsdp_fail_memory(err);
 }

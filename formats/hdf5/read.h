@@ -2,8 +2,10 @@
 #ifndef FSDP_HDF5_READ_H
 #define FSDP_HDF5_READ_H
 
-#include "core/source.h"
+#include "formats/hdf5/table.h"
 
-fsdp_status fsdp_h5_read(fsdp_source *source, fsdp_request *request, fsdp_error *err);
+/* A rebuilt table has no checksums to be trusted, so its bytes go unchecked: see confirm.h. */
+fsdp_status fsdp_h5_read(const fsdp_h5_table *table, const fsdp_h5_piece *piece,
+                         fsdp_request *request, fsdp_error *err);
 
 #endif

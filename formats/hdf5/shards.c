@@ -2,7 +2,6 @@
 
 #include "formats/hdf5/datasets.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,7 +12,7 @@
 struct fsdp_h5_shard {
     pthread_mutex_t lock;
     bool is_open;
-    char *damage; /* why it cannot be */
+    char *damage; /* why it cannot be, or else why its table is rebuilt */
     fsdp_h5_table table;
 };
 
@@ -43,7 +42,11 @@ fsdp_status fsdp_h5_shards_init(fsdp_source *source, fsdp_error *err)
     fsdp_status st = FSDP_OK;
 
     r->shards = fsdp_arena_alloc(&source->catalog.arena, count, sizeof *r->shards);
-    if (!r->shards)
+    r->verdicts =
+        fsdp_arena_alloc(&source->catalog.arena, r->manifest.tensor_count, sizeof *r->verdicts);
+    if (r->verdicts)
+        pthread_mutex_init(&r->confirming, NULL);
+    if (!r->shards || !r->verdicts)
         return fsdp_fail_memory(err);
     for (size_t i = 0; st == FSDP_OK && i < count; i++) {
         pthread_mutex_init(&r->shards[i].lock, NULL);
@@ -65,8 +68,11 @@ void fsdp_h5_shards_release(fsdp_source *source)
     for (size_t i = 0; i < r->shard_count; i++) {
         pthread_mutex_destroy(&r->shards[i].lock);
         fsdp_buf_free(&r->shards[i].table.pieces);
+        fsdp_buf_free(&r->shards[i].table.offsets);
         free(r->shards[i].damage);
     }
+    if (r->verdicts)
+        pthread_mutex_destroy(&r->confirming);
 }
 
 /* A shard that is gone because a later save cleared it away is no damage. */
@@ -83,8 +89,9 @@ static fsdp_status explain_absence(const fsdp_source *source, fsdp_status st, fs
     return st;
 }
 
+/* Unless `strict`, a header that is damaged tells nothing either way. */
 static fsdp_status check_identity(const fsdp_source *source, size_t shard, const char *start,
-                                  fsdp_error *err)
+                                  bool strict, fsdp_error *err)
 {
     const fsdp_h5_reader *r = source->state;
     fsdp_h5_header header;
@@ -94,7 +101,7 @@ static fsdp_status check_identity(const fsdp_source *source, size_t shard, const
         return fsdp_damaged(err, REWRITTEN);
     st = fsdp_h5_header_parse(&header, start, err);
     if (st != FSDP_OK)
-        return st;
+        return st == FSDP_ERR_DAMAGED && !strict ? FSDP_OK : st;
     if (strcmp(header.save_id.text, r->save_id.text) != 0)
         return source->catalog.kind == FSDP_KIND_FULL
                    ? fsdp_fail(err, FSDP_ERR_REPLACED,
@@ -121,7 +128,8 @@ static bool is_whole_hdf5(const char *superblock, uint64_t size)
     return end == size || end + FSDP_H5_HEADER_SIZE == size;
 }
 
-static fsdp_status check_header_and_size(const fsdp_source *source, size_t shard, fsdp_error *err)
+static fsdp_status check_header_and_size(const fsdp_source *source, size_t shard, bool strict,
+                                         fsdp_error *err)
 {
     uint64_t expected = ((const fsdp_h5_reader *)source->state)->manifest.records[shard].size,
              size = 0;
@@ -133,9 +141,9 @@ static fsdp_status check_header_and_size(const fsdp_source *source, size_t shard
     if (size >= sizeof start) {
         st = fsdp_files_read(source->files, shard, 0, sizeof start, start, err);
         if (st == FSDP_OK)
-            st = check_identity(source, shard, start, err);
+            st = check_identity(source, shard, start, strict, err);
     }
-    if (st != FSDP_OK || (size == expected && size >= sizeof start))
+    if (st != FSDP_OK || ((size == expected || !strict) && size >= sizeof start))
         return st;
     if (size >= sizeof start && is_whole_hdf5(start + FSDP_H5_HEADER_SIZE, size))
         return fsdp_damaged(err, REWRITTEN);
@@ -164,20 +172,21 @@ static fsdp_status check_frame(const fsdp_source *source, size_t shard, fsdp_err
 static fsdp_status open_shard(fsdp_source *source, struct fsdp_h5_shard *s, fsdp_error *err)
 {
     const fsdp_h5_reader *r = source->state;
-    const fsdp_h5_record *record = &r->manifest.records[s->table.file];
     fsdp_error cause;
-    fsdp_status st = fsdp_h5_check_size(record->size - record->data_end, "HDF5 metadata", &cause);
+    fsdp_status st = check_header_and_size(source, s->table.file, false, &cause);
+    bool is_there = st == FSDP_OK;
 
-    if (st == FSDP_OK)
-        st = check_header_and_size(source, s->table.file, &cause);
-
-    if (st == FSDP_OK)
-        st = check_frame(source, s->table.file, &cause);
-    if (st == FSDP_OK)
+    if (is_there)
         st = fsdp_h5_table_load(&s->table, &r->manifest, &r->save_id, &cause);
+    if (st == FSDP_ERR_DAMAGED) {
+        if (is_there)
+            st = fsdp_h5_table_rebuild(&s->table, &r->manifest, r->compression, &cause);
+        if (st != FSDP_ERR_MEMORY)
+            s->damage = strdup(cause.message);
+        if (!s->damage)
+            st = fsdp_fail_memory(&cause);
+    }
     s->is_open = st == FSDP_OK;
-    if (st == FSDP_ERR_DAMAGED)
-        s->damage = strdup(cause.message);
     return st == FSDP_OK ? st : fsdp_error_pass(err, &cause);
 }
 
@@ -188,13 +197,25 @@ fsdp_status fsdp_h5_shard_table(const fsdp_h5_table **out, fsdp_source *source, 
     fsdp_status st = FSDP_OK;
 
     pthread_mutex_lock(&s->lock);
-    if (s->damage)
-        st = fsdp_damaged(err, "%s", s->damage);
-    else if (!s->is_open)
-        st = open_shard(source, s, err);
+    if (!s->is_open)
+        st = s->damage ? fsdp_damaged(err, "%s", s->damage) : open_shard(source, s, err);
     pthread_mutex_unlock(&s->lock);
     *out = &s->table;
     return st;
+}
+
+fsdp_status fsdp_h5_find_piece(const fsdp_h5_table **table, const fsdp_h5_piece **piece,
+                               fsdp_source *source, const fsdp_request *request, fsdp_error *err)
+{
+    const fsdp_h5_reader *r = source->state;
+    const fsdp_h5_tensor *stored = request->tensor->stored;
+    fsdp_status st =
+        fsdp_h5_shard_table(table, source, fsdp_layout_file(stored->layout, request->piece), err);
+
+    if (st != FSDP_OK)
+        return st;
+    *piece = fsdp_h5_table_find(*table, (size_t)(stored - r->manifest.stored), request->piece);
+    return *piece ? FSDP_OK : fsdp_damaged(err, "the shard's table lacks this piece");
 }
 
 static fsdp_status read_part(fsdp_buf *out, const fsdp_h5_table *table, uint64_t offset,
@@ -207,10 +228,21 @@ static fsdp_status read_part(fsdp_buf *out, const fsdp_h5_table *table, uint64_t
 
 fsdp_status fsdp_h5_shard_check(fsdp_source *source, size_t shard, bool thorough, fsdp_error *err)
 {
-    const fsdp_h5_manifest *manifest = &((const fsdp_h5_reader *)source->state)->manifest;
+    const fsdp_h5_reader *r = source->state;
+    const fsdp_h5_manifest *manifest = &r->manifest;
     fsdp_h5_contents contents = {.tensors = manifest->stored, .record = &manifest->records[shard]};
     fsdp_frame frame = {.data_end = contents.record->data_end};
-    fsdp_status st = fsdp_h5_shard_table(&contents.table, source, shard, err);
+    fsdp_status st =
+        fsdp_h5_check_size(contents.record->size - frame.data_end, "HDF5 metadata", err);
+
+    if (st == FSDP_OK)
+        st = check_header_and_size(source, shard, true, err);
+    if (st == FSDP_OK)
+        st = check_frame(source, shard, err);
+    if (st == FSDP_OK)
+        st = fsdp_h5_shard_table(&contents.table, source, shard, err);
+    if (st == FSDP_OK && contents.table->is_rebuilt)
+        return fsdp_damaged(err, "%s", r->shards[shard].damage);
 
     /* The frame has passed its checksum by now, so libhdf5 never parses damaged bytes. */
     if (st != FSDP_OK || !thorough)

@@ -1,26 +1,39 @@
-/* The shards of a checkpoint that is being read. Each is checked once, when first needed. */
+/* The shards of a checkpoint that is being read. Each is opened when first needed, and
+ * only as far as reading depends on it: damage to its header or to HDF5's metadata is left for
+ * fsdp_h5_shard_check() to find. */
 #ifndef FSDP_HDF5_SHARDS_H
 #define FSDP_HDF5_SHARDS_H
 
 #include "formats/hdf5/table.h"
 
+#include <pthread.h>
+
 /* The source's `state`. It lives in the catalog's arena. */
 typedef struct fsdp_h5_reader {
     fsdp_save_id save_id;
     fsdp_h5_manifest manifest;
+    bool manifest_is_damaged;
+    fsdp_compression compression;
     size_t shard_count;
     struct fsdp_h5_shard *shards;
+    fsdp_verdict *verdicts; /* on the tensors' fingerprints, for confirm.h */
+    pthread_mutex_t confirming;
 } fsdp_h5_reader;
 
 /* Names the files, for a source whose manifest has been read. Opens none. */
 fsdp_status fsdp_h5_shards_init(fsdp_source *source, fsdp_error *err);
 void fsdp_h5_shards_release(fsdp_source *source);
 
-/* The shard's table, once the file has proved to be the right one, whole, and unchanged outside
- * its blocks. Any thread may call this. */
+/* The shard's table, rebuilt if it is damaged, unless the file is absent or says that it is
+ * another. Any thread may call this. */
 fsdp_status fsdp_h5_shard_table(const fsdp_h5_table **out, fsdp_source *source, size_t shard,
                                 fsdp_error *err);
 
+/* That, and its entry for the request's piece. */
+fsdp_status fsdp_h5_find_piece(const fsdp_h5_table **table, const fsdp_h5_piece **piece,
+                               fsdp_source *source, const fsdp_request *request, fsdp_error *err);
+
+/* Checks all but the blocks and the values. */
 fsdp_status fsdp_h5_shard_check(fsdp_source *source, size_t shard, bool thorough, fsdp_error *err);
 
 /* The save id in a directory's manifest. FSDP_ERR_NOT_FOUND if there is none, and

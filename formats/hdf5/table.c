@@ -221,3 +221,26 @@ fsdp_status fsdp_h5_table_load(fsdp_h5_table *table, const fsdp_h5_manifest *man
     }
     return st;
 }
+
+fsdp_status fsdp_h5_table_rebuild(fsdp_h5_table *table, const fsdp_h5_manifest *manifest,
+                                  fsdp_compression compression, fsdp_error *err)
+{
+    uint64_t end;
+
+    fsdp_buf_free(&table->pieces);
+    fsdp_buf_free(&table->offsets);
+    table->offset = FSDP_H5_TABLE_OFFSET;
+    table->block_count = 0;
+    table->is_rebuilt = true;
+    for (size_t tensor = 0; tensor < manifest->tensor_count; tensor++)
+        for (size_t piece = 0; piece < manifest->stored[tensor].layout->count; piece++)
+            if (fsdp_layout_file(manifest->stored[tensor].layout, piece) == table->file)
+                fsdp_h5_table_add(table, manifest->stored, tensor, piece, compression);
+    end = table->offset + fsdp_h5_table_size(table);
+    for (size_t i = 0; i < fsdp_h5_piece_count(table); i++) {
+        fsdp_buf_u64(&table->offsets, end);
+        if (fsdp_h5_piece_at(table, i)->codec == FSDP_H5_PLAIN)
+            end += fsdp_h5_piece_at(table, i)->period;
+    }
+    return table->pieces.failed ? fsdp_fail_memory(err) : fsdp_buf_check(&table->offsets, err);
+}

@@ -32,6 +32,8 @@ typedef struct fsdp_h5_table {
     uint64_t offset;
     fsdp_buf pieces;
     uint64_t block_count;
+    bool is_rebuilt;  /* the one in the file is damaged */
+    fsdp_buf offsets; /* then, of each piece if it is plain */
 } fsdp_h5_table;
 
 static inline size_t fsdp_h5_piece_count(const fsdp_h5_table *table)
@@ -75,6 +77,17 @@ fsdp_status fsdp_h5_table_finish(fsdp_h5_record *record, const fsdp_h5_table *ta
 /* Reads the pieces into a table that has its file, and checks them against the manifest. */
 fsdp_status fsdp_h5_table_load(fsdp_h5_table *table, const fsdp_h5_manifest *manifest,
                                const fsdp_save_id *id, fsdp_error *err);
+
+/* Fills a table that has its file as our writer did. Only the places of compressed blocks must
+ * still come from the file. It is a guess, until a tensor's fingerprint confirms it. */
+fsdp_status fsdp_h5_table_rebuild(fsdp_h5_table *table, const fsdp_h5_manifest *manifest,
+                                  fsdp_compression compression, fsdp_error *err);
+
+/* Where a plain piece of a rebuilt table begins. */
+static inline uint64_t fsdp_h5_plain_offset(const fsdp_h5_table *table, const fsdp_h5_piece *piece)
+{
+    return ((const uint64_t *)table->offsets.data)[piece - fsdp_h5_piece_at(table, 0)];
+}
 
 /* Continues `crc` over a stretch of a file. */
 fsdp_status fsdp_h5_crc_of_range(uint64_t *crc, fsdp_files *files, size_t file, uint64_t offset,

@@ -9,6 +9,8 @@
 #include "core/files.h"
 #include "core/workspace.h"
 
+#include <string.h>
+
 /* The executor checksums a window in blocks of this size. */
 #define FSDP_BLOCK_SIZE (64 * FSDP_KIB)
 
@@ -107,5 +109,16 @@ struct fsdp_source {
     bool makes_passes; /* all of them, on this rank or another */
     fsdp_buf *parts;   /* for end() to add to, if other ranks read the rest; else NULL */
 };
+
+/* For a failure that leaves other entries readable: if it is damage, says so once. Returns `st`. */
+static inline fsdp_status fsdp_suggest_salvage(fsdp_status st, fsdp_error *err)
+{
+    static const char advice[] = "; 'fsdp-ckpt merge --salvage' writes what is still sound";
+
+    if (st == FSDP_ERR_DAMAGED && err && !strstr(err->message, advice) &&
+        strlen(err->message) + sizeof advice <= sizeof err->message)
+        memcpy(err->message + strlen(err->message), advice, sizeof advice);
+    return st;
+}
 
 #endif
