@@ -200,7 +200,7 @@ fsdp_status fsdp_dcp_storage_read(fsdp_dcp_storage *storage, fsdp_source *source
         if (st != FSDP_OK)
             break;
         extent.file += first_file;
-        fsdp_stores_expect(source, extent.file, extent.offset + extent.size, false);
+        fsdp_stores_expect(source, extent.file, extent.offset + extent.size);
         st = add_item(storage, data->items.at[i], &extent, err);
     }
     fsdp_interner_free(&files);

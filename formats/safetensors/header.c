@@ -1,5 +1,6 @@
 #include "formats/safetensors/header.h"
 
+#include "formats/notes.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/torch/pieces.h"
 
@@ -13,6 +14,7 @@ typedef struct {
     const char *name;
     const json_t *json;
     uint64_t begin, end;
+    bool is_misplaced; /* those two cannot be right */
 } member;
 
 typedef struct {
@@ -39,7 +41,7 @@ static fsdp_status place(uint64_t *shape, fsdp_box *box, reader *r, const char *
     return FSDP_OK;
 }
 
-static fsdp_status read_tensor(fsdp_node **out, reader *r, const member *m, fsdp_error *err)
+static fsdp_status read_tensor(fsdp_node **out, reader *r, member *m, fsdp_error *err)
 {
     const char *name = json_string_value(json_object_get(m->json, "dtype"));
     fsdp_dtype dtype = name ? fsdp_st_dtype_named(name) : FSDP_DTYPE_INVALID;
@@ -61,7 +63,8 @@ static fsdp_status read_tensor(fsdp_node **out, reader *r, const member *m, fsdp
         st = fsdp_tensor_new(&tensor, r->arena, dtype, box.ndim, shape, err);
     if (st != FSDP_OK)
         return st;
-    if (fsdp_box_volume(&box) * fsdp_dtype_size(dtype) != entry.size)
+    m->is_misplaced = fsdp_box_volume(&box) * fsdp_dtype_size(dtype) != entry.size;
+    if (m->is_misplaced)
         return fsdp_damaged(err, "it is %s %s, but has %" PRIu64 " bytes", fsdp_dtype_name(dtype),
                             fsdp_show_dims(box.ndim, box.extent).text, entry.size);
     if (m->end > r->data.size)
@@ -74,14 +77,15 @@ static fsdp_status read_tensor(fsdp_node **out, reader *r, const member *m, fsdp
 static fsdp_status add_tensor(member *m, reader *r, fsdp_error *err)
 {
     const json_t *offsets = json_object_get(m->json, "data_offsets");
-    fsdp_status st = FSDP_OK;
     fsdp_node *node = NULL;
     fsdp_error cause;
+    fsdp_status st;
 
-    if (!fsdp_json_size(&m->begin, json_array_get(offsets, 0)) ||
-        !fsdp_json_size(&m->end, json_array_get(offsets, 1)) || m->end < m->begin)
-        return fsdp_damaged(err, "tensor '%s' has malformed data_offsets", m->name);
-    if (read_tensor(&node, r, m, &cause) != FSDP_OK) {
+    m->is_misplaced = !fsdp_json_size(&m->begin, json_array_get(offsets, 0)) ||
+                      !fsdp_json_size(&m->end, json_array_get(offsets, 1)) || m->end < m->begin;
+    st = m->is_misplaced ? fsdp_damaged(&cause, "tensor '%s' has malformed data_offsets", m->name)
+                         : read_tensor(&node, r, m, &cause);
+    if (st != FSDP_OK) {
         fsdp_error_prefix(&cause, "%s", fsdp_files_path(r->source->files, r->data.file));
         st = fsdp_node_unreadable(&node, r->arena, &cause, err);
     }
@@ -100,26 +104,50 @@ static int by_place(const void *left, const void *right)
     return a->begin != b->begin ? fsdp_order(a->begin, b->begin) : fsdp_order(a->end, b->end);
 }
 
-/* The format demands that tensors follow each other without gap or overlap. */
-static fsdp_status check_packing(uint64_t *end, member *members, size_t count, fsdp_error *err)
+/* With no checksums, a file's being too long is the one sign that its tensors may have moved. */
+static fsdp_status check_length(reader *r, uint64_t end, fsdp_error *err)
 {
-    *end = 0;
-    qsort(members, count, sizeof *members, by_place);
-    for (size_t i = 0; i < count; i++) {
-        if (members[i].begin != *end)
-            return fsdp_damaged(
-                err, "tensor '%s' starts at byte %" PRIu64 " of the data, not at %" PRIu64,
-                members[i].name, members[i].begin, *end);
-        *end = members[i].end;
-    }
+    fsdp_stores_expect(r->source, r->data.file, r->data.offset + end);
+    if (r->data.size <= end)
+        return FSDP_OK;
+    if (!r->source->salvages)
+        return fsdp_suggest_salvage(
+            fsdp_damaged(err, "the file is too long: it has %" PRIu64 " bytes, not %" PRIu64,
+                         r->data.offset + r->data.size, r->data.offset + end),
+            err);
+    fsdp_source_note(r->source, FSDP_FOUND_DAMAGE, NULL,
+                     "%s is too long, and has no checksums: its tensors are right only if the "
+                     "extra bytes are at the end",
+                     fsdp_files_path(r->source->files, r->data.file));
     return FSDP_OK;
+}
+
+/* The format demands that tensors follow each other without gap or overlap. A member that is
+ * misplaced explains a gap, and costs only itself. */
+static fsdp_status check_packing(reader *r, member *members, size_t count, fsdp_error *err)
+{
+    bool has_gaps = false;
+    uint64_t end = 0;
+
+    qsort(members, count, sizeof *members, by_place);
+    for (size_t i = 0; i < count; i++)
+        has_gaps |= members[i].is_misplaced;
+    for (const member *m = members; m < members + count; m++) {
+        if (m->is_misplaced)
+            continue;
+        if (has_gaps ? m->begin < end : m->begin != end)
+            return fsdp_damaged(
+                err, "tensor '%s' starts at byte %" PRIu64 " of the data, not at %" PRIu64, m->name,
+                m->begin, end);
+        end = m->end;
+    }
+    return has_gaps ? FSDP_OK : check_length(r, end, err);
 }
 
 static fsdp_status add_tensors(reader *r, json_t *header, fsdp_error *err)
 {
     member *members = calloc(json_object_size(header) + 1, sizeof *members);
     fsdp_status st = members ? FSDP_OK : fsdp_fail_memory(err);
-    uint64_t end = 0;
     size_t count = 0;
 
     for (void *at = json_object_iter(header); st == FSDP_OK && at;
@@ -130,9 +158,7 @@ static fsdp_status add_tensors(reader *r, json_t *header, fsdp_error *err)
             st = add_tensor(&members[count++], r, err);
     }
     if (st == FSDP_OK)
-        st = check_packing(&end, members, count, err);
-    if (st == FSDP_OK)
-        fsdp_stores_expect(r->source, r->data.file, r->data.offset + end, true);
+        st = check_packing(r, members, count, err);
     free(members);
     return st;
 }

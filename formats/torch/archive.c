@@ -1,6 +1,8 @@
 #include "formats/torch/archive.h"
 
+#include "core/crc.h"
 #include "core/dtype.h"
+#include "core/source.h"
 
 #include <string.h>
 
@@ -10,34 +12,55 @@
 #define MAX_REPEATS 1024
 #define FREE_VIEW_SIZE FSDP_GIB
 
-static fsdp_status load_entry(fsdp_buf *out, const fsdp_zip *zip, const char *name, uint64_t limit,
-                              fsdp_error *err)
+/* A salvage takes the CRC's word for it, and does without the entry's own bytes. */
+static fsdp_status check_byte_order(const fsdp_zip *zip, fsdp_buf *bytes, fsdp_error *err)
 {
+    static const char little[] = "little";
     fsdp_zip_entry entry;
-    fsdp_status st = fsdp_zip_find(&entry, zip, name, err);
+    fsdp_status st = fsdp_zip_find(&entry, zip, "byteorder", err);
 
-    out->size = 0;
-    return st == FSDP_OK ? fsdp_zip_load(out, zip->range, &entry, limit, err) : st;
+    if (st != FSDP_OK ||
+        (zip->range->salvages && entry.crc == fsdp_crc32(0, little, strlen(little))))
+        return st;
+    bytes->size = 0;
+    st = fsdp_zip_load(bytes, zip->range, &entry, FSDP_KIB, err);
+    if (st == FSDP_OK && strcmp(fsdp_buf_string(bytes), little) != 0)
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "it was saved on a big-endian machine");
+    return st;
+}
+
+static fsdp_status read_pickle(fsdp_archive *archive, fsdp_error *err)
+{
+    fsdp_buf bytes = {0};
+    fsdp_zip_entry entry;
+    fsdp_status st = fsdp_zip_find(&entry, &archive->zip, "data.pkl", err);
+
+    if (st == FSDP_OK)
+        st = fsdp_zip_load(&bytes, archive->zip.range, &entry, FSDP_MAX_PICKLE_SIZE, err);
+    if (st == FSDP_OK)
+        st = fsdp_unpickle(&archive->pickle, &archive->arena, bytes.data, bytes.size, err);
+    if (st == FSDP_OK && fsdp_zip_has(&archive->zip, "byteorder"))
+        st = check_byte_order(&archive->zip, &bytes, err);
+    fsdp_buf_free(&bytes);
+    return st;
 }
 
 fsdp_status fsdp_archive_open(fsdp_archive *archive, fsdp_range *range, fsdp_error *err)
 {
-    fsdp_buf bytes = {0};
     fsdp_status st;
 
     *archive = (fsdp_archive){0};
     st = fsdp_zip_open(&archive->zip, range, err);
     if (st == FSDP_OK)
-        st = load_entry(&bytes, &archive->zip, "data.pkl", FSDP_MAX_PICKLE_SIZE, err);
-    if (st == FSDP_OK)
-        st = fsdp_unpickle(&archive->pickle, &archive->arena, bytes.data, bytes.size, err);
-    if (st == FSDP_OK && fsdp_zip_has(&archive->zip, "byteorder")) {
-        st = load_entry(&bytes, &archive->zip, "byteorder", FSDP_KIB, err);
-        if (st == FSDP_OK && strcmp(fsdp_buf_string(&bytes), "little") != 0)
-            st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "it was saved on a big-endian machine");
-    }
-    fsdp_buf_free(&bytes);
-    return st;
+        st = read_pickle(archive, err);
+    else if (range->extent.offset == 0 && !range->salvages)
+        return fsdp_suggest_salvage(st, err);
+    if (st != FSDP_ERR_DAMAGED || !range->salvages)
+        return st;
+    fsdp_archive_close(archive);
+    *archive = (fsdp_archive){0};
+    st = fsdp_zip_walk(&archive->zip, range, err);
+    return st == FSDP_OK ? read_pickle(archive, err) : st;
 }
 
 void fsdp_archive_close(fsdp_archive *archive)

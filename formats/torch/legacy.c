@@ -1,5 +1,7 @@
 #include "formats/torch/legacy.h"
 
+#include "core/source.h"
+
 #include <string.h>
 
 #define MAGIC "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19."
@@ -99,6 +101,18 @@ static fsdp_status next_storage(reader *r, const char *key, fsdp_error *err)
     return st;
 }
 
+/* A salvage makes do with those before any damage. */
+static fsdp_status list_storages(reader *r, const fsdp_py *keys, fsdp_error *err)
+{
+    fsdp_status st = FSDP_OK;
+
+    for (size_t i = 0; st == FSDP_OK && i < fsdp_py_length(keys); i++)
+        st = next_storage(r, fsdp_py_string(fsdp_py_item(keys, i)), err);
+    if (st == FSDP_ERR_DAMAGED && r->archive->zip.range->salvages)
+        return FSDP_OK;
+    return fsdp_suggest_salvage(st, err);
+}
+
 /* The pickles are a magic number, a version, facts about the system, the object, and the keys of
  * its storages. */
 fsdp_status fsdp_legacy_open(fsdp_archive *archive, fsdp_range *range, fsdp_error *err)
@@ -121,8 +135,8 @@ fsdp_status fsdp_legacy_open(fsdp_archive *archive, fsdp_range *range, fsdp_erro
         st = note_element_sizes(&r, err);
     if (st == FSDP_OK)
         st = next_pickle(&other, &scratch, &r, err);
-    for (size_t i = 0; st == FSDP_OK && i < fsdp_py_length(other.root); i++)
-        st = next_storage(&r, fsdp_py_string(fsdp_py_item(other.root, i)), err);
+    if (st == FSDP_OK)
+        st = list_storages(&r, other.root, err);
     fsdp_arena_free(&scratch);
     fsdp_buf_free(&r.start);
     fsdp_interner_free(&r.keys);

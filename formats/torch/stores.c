@@ -11,7 +11,6 @@
 
 typedef struct {
     uint64_t size;
-    bool is_exact;
     fsdp_store *stores;
 } data_file;
 
@@ -44,12 +43,11 @@ fsdp_status fsdp_stores_add_file(size_t *file, fsdp_source *source, const char *
                           err);
 }
 
-void fsdp_stores_expect(fsdp_source *source, size_t file, uint64_t size, bool exactly)
+void fsdp_stores_expect(fsdp_source *source, size_t file, uint64_t size)
 {
     data_file *f = file_of(source, file);
 
     f->size = fsdp_max(f->size, size);
-    f->is_exact = exactly;
 }
 
 fsdp_store *fsdp_store_new(fsdp_source *source, const fsdp_extent *archive,
@@ -158,9 +156,9 @@ static fsdp_status check_file(fsdp_source *source, size_t file, bool thorough, f
     uint64_t size = 0;
     fsdp_status st = fsdp_files_size(&size, source->files, file, err);
 
-    if (st == FSDP_OK && (size < f->size || (f->is_exact && size > f->size)))
-        return fsdp_damaged(err, "the file is %s: it has %" PRIu64 " bytes, not %" PRIu64,
-                            size < f->size ? "truncated" : "too long", size, f->size);
+    if (st == FSDP_OK && size < f->size)
+        return fsdp_damaged(err, "the file is truncated: it has %" PRIu64 " bytes, not %" PRIu64,
+                            size, f->size);
     if (st != FSDP_OK || !thorough || ((const state *)source->state)->is_selection)
         return st;
     return check_other_stores(source, file, err);

@@ -36,8 +36,8 @@ uint64_t *fsdp_stores_expansion(fsdp_source *source);
 fsdp_status fsdp_stores_add_file(size_t *file, fsdp_source *source, const char *name,
                                  fsdp_error *err);
 
-/* The file is damaged if it is shorter; or, if `exactly`, longer. */
-void fsdp_stores_expect(fsdp_source *source, size_t file, uint64_t size, bool exactly);
+/* The file is damaged if it is shorter. */
+void fsdp_stores_expect(fsdp_source *source, size_t file, uint64_t size);
 
 /* `entry` may be NULL. Returns NULL if memory runs out. */
 fsdp_store *fsdp_store_new(fsdp_source *source, const fsdp_extent *archive,

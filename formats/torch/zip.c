@@ -10,11 +10,15 @@
 #define END_MAGIC 0x06054b50
 #define END64_MAGIC 0x06064b50
 #define LOCATOR_MAGIC 0x07064b50
+#define DESCRIPTOR_MAGIC "PK\7\10"
+#define HAS_DESCRIPTOR 8
 #define ZIP64_EXTRA 1
 #define OVERFLOWED UINT32_MAX
 #define NUMBER_MASK 0x7fffffffU
 
 #define LOCAL_SIZE 30
+#define DESCRIPTOR_SIZE 16
+#define DESCRIPTOR64_SIZE 24
 #define END_SIZE 22
 #define END64_SIZE 56
 #define LOCATOR_SIZE 20
@@ -100,9 +104,21 @@ fsdp_status fsdp_zip_add_bare(fsdp_zip *zip, const char *name, uint64_t offset, 
                       &(record){.header_offset = offset, .size = size, .is_bare = true}, err);
 }
 
+/* `name` is the whole one, with the top directory. */
+static fsdp_status add_named(fsdp_zip *zip, const char *name, size_t name_size, const record *added,
+                             fsdp_error *err)
+{
+    const char *slash = memchr(name, '/', name_size);
+
+    zip->has_crcs |= added->crc != 0;
+    if (!slash)
+        return not_a_zip(err);
+    return add_record(zip, slash + 1, name_size - (size_t)(slash + 1 - name), added, err);
+}
+
 static fsdp_status read_record(fsdp_zip *zip, fsdp_cursor *in, fsdp_error *err)
 {
-    const char *fixed = fsdp_take(in, 46), *name, *extra, *slash;
+    const char *fixed = fsdp_take(in, 46), *name, *extra;
     size_t name_size, extra_size;
     uint64_t numbers[3]; /* size, stored size, header offset */
     record added;
@@ -123,12 +139,7 @@ static fsdp_status read_record(fsdp_zip *zip, fsdp_cursor *in, fsdp_error *err)
                      .size = numbers[0],
                      .crc = (uint32_t)field(fixed, 16, 4),
                      .is_stored = field(fixed, 10, 2) == 0 && numbers[0] == numbers[1]};
-    zip->has_crcs |= added.crc != 0;
-
-    slash = memchr(name, '/', name_size);
-    if (!slash)
-        return not_a_zip(err);
-    return add_record(zip, slash + 1, name_size - (size_t)(slash + 1 - name), &added, err);
+    return add_named(zip, name, name_size, &added, err);
 }
 
 fsdp_status fsdp_zip_open(fsdp_zip *zip, fsdp_range *range, fsdp_error *err)
@@ -148,6 +159,99 @@ fsdp_status fsdp_zip_open(fsdp_zip *zip, fsdp_range *range, fsdp_error *err)
         st = read_record(zip, &in, err);
     fsdp_buf_free(&directory);
     return st;
+}
+
+static fsdp_status load_stretch(fsdp_buf *out, fsdp_range *range, uint64_t offset, uint64_t size,
+                                fsdp_error *err)
+{
+    out->size = 0;
+    return fsdp_zip_load(out, range, &(fsdp_zip_entry){.offset = offset, .size = size}, size, err);
+}
+
+/* torch puts an entry's size and CRC after its contents, which begin at *at. The descriptor is the
+ * one that states its own distance from there. Moves *at past it. */
+static fsdp_status find_descriptor(record *out, uint64_t *at, fsdp_range *range, fsdp_buf *bytes,
+                                   fsdp_error *err)
+{
+    uint64_t step = FSDP_KIB;
+
+    for (uint64_t from = *at; from < range->size;
+         from += step, step = fsdp_min(2 * step, FSDP_STAGING_SIZE)) {
+        fsdp_status st = load_stretch(bytes, range, from,
+                                      fsdp_min(step + DESCRIPTOR64_SIZE, range->size - from), err);
+        const char *found = bytes->data, *end = found + bytes->size;
+
+        if (st != FSDP_OK)
+            return st;
+        while ((found = memmem(found, (size_t)(end - found), DESCRIPTOR_MAGIC, 4)) &&
+               found < bytes->data + step && end - found >= DESCRIPTOR_SIZE) {
+            out->size = from + (uint64_t)(found - bytes->data) - *at;
+            if (field(found, 8, 4) == (uint32_t)out->size) {
+                bool is_short = end - found >= DESCRIPTOR_SIZE + 2 &&
+                                memcmp(found + DESCRIPTOR_SIZE, "PK", 2) == 0 &&
+                                field(found, 12, 4) == out->size;
+
+                out->crc = (uint32_t)field(found, 4, 4);
+                *at += out->size + (is_short ? DESCRIPTOR_SIZE : DESCRIPTOR64_SIZE);
+                return FSDP_OK;
+            }
+            found++;
+        }
+    }
+    return not_a_zip(err);
+}
+
+/* Reads the entry at *at, and moves that past it. `header` gets its name, and then other bytes. */
+static fsdp_status read_local(record *out, size_t *name_size, uint64_t *at, fsdp_range *range,
+                              fsdp_buf *header, fsdp_error *err)
+{
+    char fixed[LOCAL_SIZE];
+    uint64_t numbers[3] = {0};
+    fsdp_buf bytes = {0};
+    fsdp_status st = fsdp_range_read(range, *at, sizeof fixed, fixed, err);
+
+    if (st != FSDP_OK || field(fixed, 0, 4) != LOCAL_MAGIC)
+        return st != FSDP_OK ? st : not_a_zip(err);
+    *name_size = field(fixed, 26, 2);
+    st = load_stretch(header, range, *at + sizeof fixed, *name_size + field(fixed, 28, 2), err);
+    numbers[0] = field(fixed, 22, 4);
+    numbers[1] = field(fixed, 18, 4);
+    if (st != FSDP_OK ||
+        !widen(numbers, fsdp_cursor_over(header->data + *name_size, header->size - *name_size)))
+        return st != FSDP_OK ? st : not_a_zip(err);
+    *out = (record){.header_offset = *at,
+                    .size = numbers[0],
+                    .crc = (uint32_t)field(fixed, 14, 4),
+                    .is_stored = field(fixed, 8, 2) == 0};
+    *at += sizeof fixed + header->size;
+    if (field(fixed, 6, 2) & HAS_DESCRIPTOR)
+        st = find_descriptor(out, at, range, &bytes, err);
+    else if (fsdp_within(*at, out->size, range->size))
+        *at += out->size;
+    else
+        st = not_a_zip(err);
+    fsdp_buf_free(&bytes);
+    return st;
+}
+
+/* It never searches for the next entry, lest it find one of a zip that lies within a tensor. */
+fsdp_status fsdp_zip_walk(fsdp_zip *zip, fsdp_range *range, fsdp_error *err)
+{
+    fsdp_status st = FSDP_OK, found = FSDP_OK;
+    fsdp_buf header = {0};
+    uint64_t at = 0;
+
+    *zip = (fsdp_zip){.range = range};
+    while (st == FSDP_OK && found == FSDP_OK) {
+        size_t name_size = 0;
+        record added;
+
+        found = read_local(&added, &name_size, &at, range, &header, err);
+        if (found == FSDP_OK)
+            st = add_named(zip, header.data, name_size, &added, err);
+    }
+    fsdp_buf_free(&header);
+    return st == FSDP_OK && found != FSDP_ERR_DAMAGED ? found : st;
 }
 
 void fsdp_zip_close(fsdp_zip *zip)

@@ -23,6 +23,10 @@ typedef struct fsdp_zip {
 
 /* Close it even on failure. */
 fsdp_status fsdp_zip_open(fsdp_zip *zip, fsdp_range *range, fsdp_error *err);
+
+/* The same without the directory: goes from entry to entry as far as they are whole, which takes a
+ * pass over them. */
+fsdp_status fsdp_zip_walk(fsdp_zip *zip, fsdp_range *range, fsdp_error *err);
 void fsdp_zip_close(fsdp_zip *zip);
 
 /* For a range that is no zip: adds an entry that has no header and no CRC. */

@@ -8,12 +8,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void fill_info(fsdp_checkpoint *checkpoint, const fsdp_format *format)
+static void fill_info(fsdp_checkpoint *checkpoint, const char *format)
 {
     const fsdp_catalog *catalog = &checkpoint->source.catalog;
     fsdp_checkpoint_info *info = &checkpoint->info;
 
-    *info = (fsdp_checkpoint_info){.format = format->name,
+    *info = (fsdp_checkpoint_info){.format = format,
                                    .kind = catalog->kind,
                                    .world_size = catalog->world_size,
                                    .save_id = catalog->save_id,
@@ -44,6 +44,18 @@ static fsdp_status index_leaves(fsdp_interner *nodes, fsdp_buf *names, const fsd
     return st == FSDP_OK ? fsdp_buf_check(names, err) : st;
 }
 
+static bool has_leaf_in(const fsdp_interner *nodes, const fsdp_node *node)
+{
+    size_t number;
+
+    if (fsdp_node_is_leaf(node))
+        return fsdp_interned(&number, nodes, &node, sizeof(fsdp_node *));
+    for (size_t i = 0; i < node->items.count; i++)
+        if (has_leaf_in(nodes, node->items.values[i]))
+            return true;
+    return false;
+}
+
 static fsdp_status word_notes(fsdp_report *out, const fsdp_source *source, fsdp_error *err)
 {
     const fsdp_note *notes = (const fsdp_note *)source->notes.data;
@@ -59,6 +71,9 @@ static fsdp_status word_notes(fsdp_report *out, const fsdp_source *source, fsdp_
 
         if (!notes[i].subject) {
             fsdp_report_add(out, finding, "%s", notes[i].text);
+        } else if (notes[i].type == FSDP_FOUND_DAMAGE) { /* it concerns a subtree */
+            if (has_leaf_in(&nodes, notes[i].subject))
+                fsdp_report_add(out, finding, "%s", notes[i].text);
         } else if (names.data &&
                    fsdp_interned(&number, &nodes, &notes[i].subject, sizeof(fsdp_node *))) {
             finding.name = ((const char **)names.data)[number];
@@ -76,6 +91,7 @@ static fsdp_status open_source(fsdp_source *source, const char *path, const fsdp
 {
     fsdp_status st;
 
+    source->salvages = options->flags & FSDP_OPEN_SALVAGE;
     source->path = fsdp_arena_string(&source->catalog.arena, path);
     st = source->path ? fsdp_files_new(&source->files, false, err) : fsdp_fail_memory(err);
     if (st == FSDP_OK)
@@ -87,8 +103,8 @@ static fsdp_status open_source(fsdp_source *source, const char *path, const fsdp
     st = fsdp_select(&source->catalog, options, err);
     if (st != FSDP_OK)
         fsdp_error_prefix(err, "%s", path);
-    else if (!(options->flags & FSDP_OPEN_KEEP_UNREADABLE))
-        st = fsdp_catalog_check_readable(&source->catalog, err);
+    else if (!(options->flags & (FSDP_OPEN_KEEP_UNREADABLE | FSDP_OPEN_SALVAGE)))
+        st = fsdp_suggest_salvage(fsdp_catalog_check_readable(&source->catalog, err), err);
     if (st == FSDP_OK && source->ops->settle)
         source->ops->settle(source, fsdp_selects(options));
     return st;
@@ -100,8 +116,9 @@ fsdp_status fsdp_open_indexed(fsdp_checkpoint **out, const char *path, const fsd
 {
     fsdp_open_options opts;
     fsdp_checkpoint *checkpoint;
-    fsdp_status st = fsdp_import_options(&opts, sizeof opts, options,
-                                         FSDP_OPEN_KEEP_UNREADABLE | FSDP_OPEN_CLEAN_NAMES, err);
+    fsdp_status st = fsdp_import_options(
+        &opts, sizeof opts, options,
+        FSDP_OPEN_KEEP_UNREADABLE | FSDP_OPEN_CLEAN_NAMES | FSDP_OPEN_SALVAGE, err);
 
     *out = NULL;
     if (st != FSDP_OK)
@@ -117,9 +134,33 @@ fsdp_status fsdp_open_indexed(fsdp_checkpoint **out, const char *path, const fsd
         return st;
     }
     checkpoint->is_selection = fsdp_selects(&opts);
-    fill_info(checkpoint, format);
+    fill_info(checkpoint, format->name);
     *out = checkpoint;
     return FSDP_OK;
+}
+
+fsdp_status fsdp_checkpoint_narrow(fsdp_checkpoint *checkpoint, fsdp_node *root, fsdp_error *err)
+{
+    fsdp_source *source = &checkpoint->source;
+    fsdp_note *notes = (fsdp_note *)source->notes.data;
+    size_t kept = 0;
+    fsdp_status st;
+
+    source->catalog.root = root;
+    st = fsdp_catalog_index(&source->catalog, err);
+    if (st != FSDP_OK)
+        return st;
+    checkpoint->is_selection = true;
+    if (source->ops->settle)
+        source->ops->settle(source, true);
+    fill_info(checkpoint, checkpoint->info.format);
+    for (size_t i = 0; i < source->notes.size / sizeof *notes; i++)
+        if (notes[i].type != FSDP_FOUND_DAMAGE)
+            notes[kept++] = notes[i];
+    source->notes.size = kept * sizeof *notes;
+    fsdp_report_deliver(NULL, &checkpoint->notes, FSDP_OK, NULL);
+    checkpoint->notes = (fsdp_report){0};
+    return word_notes(&checkpoint->notes, source, err);
 }
 
 void fsdp_close(fsdp_checkpoint *checkpoint)

@@ -23,6 +23,9 @@ fsdp_status fsdp_open_indexed(fsdp_checkpoint **out, const char *path, const fsd
                               const fsdp_buf *index, const fsdp_open_options *options,
                               fsdp_error *err);
 
+/* Makes `root`, which has only sound leaves of the checkpoint's tree, all that it holds. */
+fsdp_status fsdp_checkpoint_narrow(fsdp_checkpoint *checkpoint, fsdp_node *root, fsdp_error *err);
+
 /* The source's check_file(), if it has one, with the file named in the error. */
 fsdp_status fsdp_check_file(fsdp_checkpoint *checkpoint, size_t file, bool thorough,
                             fsdp_error *err);

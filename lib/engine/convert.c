@@ -128,7 +128,9 @@ static fsdp_status copy(conversion *c, fsdp_error *err)
         if (seen == SEEN_WHOLE)
             st = fsdp_check_fingerprint(c->source, item, err);
     }
-    return st == FSDP_OK && c->source == &c->adapted ? fsdp_check_cast_inputs(c->source, err) : st;
+    if (st == FSDP_OK && c->source == &c->adapted)
+        st = fsdp_check_cast_inputs(c->source, err);
+    return fsdp_suggest_salvage(st, err);
 }
 
 /* Every rank needs some rows of a flat parameter, but only one need read it all for its checksum.
@@ -145,7 +147,7 @@ static fsdp_status copy_and_check(conversion *c, fsdp_error *err)
         st = copy(c, err);
     input->makes_passes = false;
     for (size_t i = ours.first; st == FSDP_OK && i < ours.end; i++) {
-        st = input->ops->make_pass(input, i, err);
+        st = fsdp_suggest_salvage(input->ops->make_pass(input, i, err), err);
         if (st == FSDP_OK)
             st = fsdp_team_step(&c->team, err);
     }
@@ -199,6 +201,7 @@ static fsdp_status publish(void *context, fsdp_error *err)
         if (c->seen[i] == SEEN_IN_PARTS)
             st = fsdp_check_fingerprint(
                 c->source, &(fsdp_item){.tensor = catalog->tensors[i], .crc = c->crcs[i]}, err);
+    fsdp_suggest_salvage(st, err);
     if (st == FSDP_OK && c->scheme)
         st = c->sink->ops->seal(&marker, c->sink, c->crcs, &c->receipts, err);
     if (st == FSDP_OK)

@@ -431,7 +431,8 @@ fsdp_status fsdp_execute_some(fsdp_job *job, size_t first, size_t count, fsdp_er
         st = run_workers(&ex, fsdp_min(ex.budget.workers, most_tasks), err);
     if (job->source->unchecked)
         job->unchecked_bytes = job->bytes;
-    return st == FSDP_OK ? report_progress(&ex, job->bytes, true, err) : st;
+    return st == FSDP_OK ? report_progress(&ex, job->bytes, true, err)
+                         : fsdp_suggest_salvage(st, err);
 }
 
 fsdp_status fsdp_check_fingerprint(const fsdp_source *source, const fsdp_item *item,

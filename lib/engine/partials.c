@@ -62,5 +62,5 @@ fsdp_status fsdp_check_partials(fsdp_job *job, const fsdp_source *source, fsdp_b
         }
         st = check_total(job, source, &total, err);
     }
-    return st;
+    return fsdp_suggest_salvage(st, err);
 }

@@ -372,6 +372,11 @@ fsdp_status fsdp_verify(fsdp_report **out, fsdp_checkpoint *checkpoint,
     if (st == FSDP_OK && !out)
         st = fsdp_fail(cause, FSDP_ERR_ARGUMENT,
                        "verify gives its verdict in a report; ask for one");
+    if (st == FSDP_OK && checkpoint->source.salvages)
+        st = fsdp_fail(
+            cause, FSDP_ERR_ARGUMENT,
+            "FSDP_OPEN_SALVAGE passes over damage that verify must report; open %s without it",
+            checkpoint->source.path);
     if (st == FSDP_OK)
         st = prepare(&v, cause);
     fsdp_buf_printf(&details, "(flags %" PRIu64 ")", v.options.flags);

@@ -12,6 +12,9 @@ typedef struct fsdp_checkpoint fsdp_checkpoint;
 #define FSDP_OPEN_KEEP_UNREADABLE UINT64_C(1)
 /* Drop the parts that PyTorch's wrappers add to names, such as "_fsdp_wrapped_module.". */
 #define FSDP_OPEN_CLEAN_NAMES UINT64_C(2)
+/* For fsdp_salvage(): keep unreadable entries, and open what is left even if the manifest is
+ * damaged, a zip has lost its directory, or a rank's file is gone. */
+#define FSDP_OPEN_SALVAGE UINT64_C(4)
 
 typedef struct fsdp_open_options {
     size_t size;
@@ -30,9 +33,10 @@ typedef struct fsdp_open_options {
 FSDP_API fsdp_status fsdp_open(fsdp_checkpoint **out, const char *path,
                                const fsdp_open_options *options, fsdp_error *err);
 
-/* Collective: every rank opens the same save. fsdp_verify(), fsdp_diff() and fsdp_reshard() on the
- * result are collective too, and use `comm`; all else, closing included, stays local. `timeout` is
- * how many seconds a rank may stand still in any of them, or 0 for 600. */
+/* Collective: every rank opens the same save. fsdp_verify(), fsdp_diff(), fsdp_salvage() and
+ * fsdp_reshard() on the result are collective too, and use `comm`; all else, closing included,
+ * stays local. `timeout` is how many seconds a rank may stand still in any of them, or 0 for 600.
+ */
 FSDP_API fsdp_status fsdp_open_together(fsdp_checkpoint **out, fsdp_comm *comm, double timeout,
                                         const char *path, const fsdp_open_options *options,
                                         fsdp_error *err);

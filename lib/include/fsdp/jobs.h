@@ -1,8 +1,8 @@
 /* Jobs on stored checkpoints. Each streams within its memory budget.
  *
- * After fsdp_open_together(), the ranks divide a verify, a diff or a reshard among them. All get
- * the same status, and the report that one process would, with the bytes of all. A rank's progress
- * is that of its own share, scaled to the whole. A reshard is divided by output shards. */
+ * After fsdp_open_together(), the ranks divide a verify, a diff, a salvage or a reshard among them.
+ * All get the same status, and the report that one process would, with the bytes of all. A rank's
+ * progress is that of its own share, scaled to the whole. A reshard is divided by output shards. */
 #ifndef FSDP_JOBS_H
 #define FSDP_JOBS_H
 
@@ -58,6 +58,13 @@ typedef struct fsdp_diff_options {
 /* Compares by name. The two are equal if the report has no problems. */
 FSDP_API fsdp_status fsdp_diff(fsdp_report **out, fsdp_checkpoint *a, fsdp_checkpoint *b,
                                const fsdp_diff_options *options, fsdp_error *err);
+
+/* Reads all that was selected, and drops from the open checkpoint each entry that does not check,
+ * so that a merge or a reshard then writes the rest. The report has a problem for each loss. If
+ * nothing is left, that is FSDP_ERR_DAMAGED. Open the checkpoint with FSDP_OPEN_SALVAGE, and look
+ * up its leaves and notes only afterwards. */
+FSDP_API fsdp_status fsdp_salvage(fsdp_report **out, fsdp_checkpoint *checkpoint,
+                                  const fsdp_resources *resources, fsdp_error *err);
 
 #define FSDP_WRITE_OVERWRITE UINT64_C(1) /* replace a checkpoint at the path, atomically */
 

@@ -1,0 +1,234 @@
+/* Salvage: read everything, and drop from the open checkpoint whatever does not check. A writer
+ * must know its tensors before the first byte moves, so this is a job of its own. */
+#include "engine/relay.h"
+#include "engine/share.h"
+#include "engine/survey.h"
+#include "engine/team.h"
+
+typedef struct {
+    uint64_t crc;
+    const char *cause; /* the first damage that was found, if any */
+    const char *file;
+} reading;
+
+typedef struct {
+    fsdp_team team;
+    fsdp_checkpoint *checkpoint;
+    fsdp_arena arena;
+    reading *readings; /* by tensor id */
+    fsdp_buf lost;     /* a byte for each tensor id */
+    bool out_of_memory;
+} salvage;
+
+static void keep_cause(salvage *s, reading *r, const char *cause, const char *file)
+{
+    if (r->cause || !cause)
+        return;
+    r->cause = fsdp_arena_string(&s->arena, cause);
+    r->file = file ? fsdp_arena_string(&s->arena, file) : NULL;
+    s->out_of_memory |= !r->cause;
+}
+
+static void note_damage(void *context, const fsdp_damage *damage, const char *cause)
+{
+    salvage *s = context;
+    const fsdp_tensor *tensor = damage->tensor;
+    const char *file =
+        fsdp_checkpoint_file(s->checkpoint, fsdp_layout_file(tensor->layout, damage->piece));
+    fsdp_error text;
+
+    fsdp_error_set(&text, FSDP_ERR_DAMAGED, "%s: %s", file, cause);
+    keep_cause(s, &s->readings[tensor->id], text.message, file);
+}
+
+/* An account has a reading for each tensor of this rank's share. */
+static void move_readings(fsdp_buf *account, salvage *s, const fsdp_sink *sink)
+{
+    account->failed |= s->out_of_memory;
+    fsdp_buf_u64(account, sink->item_count);
+    for (const fsdp_item *item = sink->items; item < sink->items + sink->item_count; item++) {
+        reading *r = &s->readings[item->tensor->id];
+
+        fsdp_buf_u64(account, item->tensor->id);
+        fsdp_buf_u64(account, item->crc);
+        fsdp_put_string(account, r->cause);
+        fsdp_put_string(account, r->file);
+        *r = (reading){0};
+    }
+}
+
+static bool hear(void *context, fsdp_cursor *account)
+{
+    salvage *s = context;
+
+    for (uint64_t left = fsdp_take_u64(account); left > 0; left--) {
+        uint64_t id = fsdp_take_u64(account), crc = fsdp_take_u64(account);
+        const char *cause = fsdp_take_string(account), *file = fsdp_take_string(account);
+
+        if (account->failed || id >= s->checkpoint->source.catalog.tensor_count)
+            return false;
+        s->readings[id].crc ^= crc;
+        keep_cause(s, &s->readings[id], cause, file);
+    }
+    return true;
+}
+
+static fsdp_status work(fsdp_buf *account, void *context, fsdp_error *err)
+{
+    salvage *s = context;
+    const fsdp_catalog *catalog = &s->checkpoint->source.catalog;
+    fsdp_survey survey = {0};
+    fsdp_sink_share share;
+    fsdp_status st = fsdp_survey_init(&survey, catalog, err);
+
+    for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++)
+        st = fsdp_survey_add(&survey, catalog->tensors[i], false, err);
+    if (st == FSDP_OK) {
+        fsdp_share_sink(&share, &survey.sink, &s->team.group);
+        st = fsdp_team_execute(&s->team, &share.sink, err);
+        move_readings(account, s, &share.sink);
+    }
+    fsdp_survey_free(&survey);
+    return st;
+}
+
+/* Returns whether the entry is lost. */
+static bool report_entry(salvage *s, const fsdp_entry *entry)
+{
+    const fsdp_tensor *tensor = fsdp_entry_tensor(entry);
+    reading r = tensor ? s->readings[tensor->id] : (reading){0};
+    fsdp_finding finding = {.type = FSDP_FOUND_DAMAGE, .name = entry->leaf.name, .file = r.file};
+
+    if (entry->node->type == FSDP_NODE_UNREADABLE)
+        r.cause = entry->node->text.data;
+    if (r.cause && entry->leaf.ranks > 0)
+        fsdp_report_add(&s->team.report, finding, "rank %zu's '%s' is lost: %s", entry->leaf.rank,
+                        finding.name, r.cause);
+    else if (r.cause)
+        fsdp_report_add(&s->team.report, finding, "'%s' is lost: %s", finding.name, r.cause);
+    return r.cause != NULL;
+}
+
+static fsdp_status conclude(void *context, fsdp_error *err)
+{
+    salvage *s = context;
+    const fsdp_source *source = &s->checkpoint->source;
+    const fsdp_catalog *catalog = &source->catalog;
+    fsdp_report *report = &s->team.report;
+    const fsdp_finding *finding;
+    size_t lost = 0;
+
+    for (size_t i = 0; i < catalog->tensor_count; i++) {
+        fsdp_item item = {.tensor = catalog->tensors[i], .crc = s->readings[i].crc};
+        fsdp_error cause;
+
+        if (fsdp_check_fingerprint(source, &item, &cause) != FSDP_OK)
+            keep_cause(s, &s->readings[i], cause.message, NULL);
+        fsdp_buf_uint(&s->lost, s->readings[i].cause != NULL, 1);
+    }
+    for (size_t i = 0; i < catalog->entry_count; i++)
+        lost += report_entry(s, &catalog->entries[i]);
+    for (size_t i = 0; (finding = fsdp_checkpoint_note(s->checkpoint, i)); i++)
+        if (finding->is_problem)
+            fsdp_report_add(report, *finding, "%s", finding->message);
+    fsdp_report_count(report, catalog);
+    if (s->out_of_memory || s->lost.failed || report->findings.failed)
+        return fsdp_fail_memory(err);
+    if (lost > 0 && lost == catalog->entry_count)
+        return fsdp_damaged(err, "%s: nothing that was selected can be salvaged; %s", source->path,
+                            fsdp_report_finding(report, 0)->message);
+    return FSDP_OK;
+}
+
+/* A sequence that loses an item becomes a dict keyed by position, which keeps the others' names. */
+static fsdp_node *close_gaps(salvage *s, fsdp_arena *arena, const fsdp_node *node)
+{
+    fsdp_node *dict = fsdp_node_new(arena, FSDP_NODE_DICT);
+
+    for (size_t i = 0; i < node->items.count; i++) {
+        fsdp_node *key = node->items.keys ? node->items.keys[i]
+                                          : fsdp_node_new_int(arena, FSDP_NODE_INT, (int64_t)i);
+
+        if (node->items.values[i] && !fsdp_node_add(arena, dict, key, node->items.values[i]))
+            s->out_of_memory = true;
+    }
+    return dict;
+}
+
+/* A copy of the containers, with the leaves that are sound. NULL if nothing of the node is left. */
+static fsdp_node *keep_sound(salvage *s, fsdp_arena *arena, fsdp_node *node)
+{
+    fsdp_node *copy, **values;
+    size_t kept = 0;
+
+    if (node->type == FSDP_NODE_TENSOR)
+        return s->lost.data[node->tensor->id] ? NULL : node;
+    if (fsdp_node_is_leaf(node) || node->items.count == 0)
+        return node->type == FSDP_NODE_UNREADABLE ? NULL : node;
+    copy = fsdp_arena_copy(arena, node, sizeof *node);
+    values = fsdp_arena_alloc(arena, node->items.count, sizeof(fsdp_node *));
+    if (!copy || !values) {
+        s->out_of_memory = true;
+        return NULL;
+    }
+    for (size_t i = 0; i < node->items.count; i++) {
+        values[i] = keep_sound(s, arena, node->items.values[i]);
+        kept += values[i] != NULL;
+        if (!values[i] && node->type == FSDP_NODE_PER_RANK) {
+            values[i] = fsdp_node_new(arena, FSDP_NODE_DICT); /* as if it had saved nothing */
+            s->out_of_memory |= !values[i];
+        }
+    }
+    copy->items.values = values;
+    if (kept == 0)
+        return NULL;
+    return kept == node->items.count || node->type == FSDP_NODE_PER_RANK
+               ? copy
+               : close_gaps(s, arena, copy);
+}
+
+static fsdp_status drop_lost(salvage *s, fsdp_error *err)
+{
+    fsdp_catalog *catalog = &s->checkpoint->source.catalog;
+    fsdp_node *root;
+
+    if (s->lost.size != catalog->tensor_count)
+        return fsdp_fail(err, FSDP_ERR_COMM, "the message from rank 0 is garbled");
+    root = keep_sound(s, &catalog->arena, catalog->root);
+    if (!root || s->out_of_memory)
+        return fsdp_fail_memory(err);
+    return fsdp_checkpoint_narrow(s->checkpoint, root, err);
+}
+
+fsdp_status fsdp_salvage(fsdp_report **out, fsdp_checkpoint *checkpoint,
+                         const fsdp_resources *resources, fsdp_error *err)
+{
+    static const fsdp_team_ops ops = {.work = work, .hear = hear, .conclude = conclude};
+    const fsdp_catalog *catalog = &checkpoint->source.catalog;
+    salvage s = {.checkpoint = checkpoint};
+    fsdp_error *cause = &s.team.group.err;
+    fsdp_status st = FSDP_OK;
+
+    fsdp_team_init(&s.team, checkpoint, NULL, true);
+    for (size_t i = 0; i < catalog->tensor_count; i++)
+        s.team.total_bytes += catalog->tensors[i]->info.bytes;
+    s.team.job.checksum = true;
+    s.team.job.on_damage = note_damage;
+    s.team.job.context = &s;
+    s.readings = fsdp_arena_alloc(&s.arena, catalog->tensor_count, sizeof *s.readings);
+    if (!s.readings)
+        st = fsdp_fail_memory(cause);
+    else if (!out)
+        st = fsdp_fail(cause, FSDP_ERR_ARGUMENT,
+                       "salvage names what is lost in a report; ask for one");
+    st = fsdp_team_agree(&s.team, st, resources, "salvage", &(fsdp_buf){0});
+    if (st == FSDP_OK)
+        st = fsdp_team_run(&s.team, &ops, &s);
+    if (st == FSDP_OK)
+        st = fsdp_announce(&s.team.group, st, &s.lost);
+    if (st == FSDP_OK && s.team.report.summary.problems > 0)
+        st = fsdp_agree(&s.team.group, drop_lost(&s, cause));
+    fsdp_buf_free(&s.lost);
+    fsdp_arena_free(&s.arena);
+    return fsdp_team_end(out, &s.team, st, err);
+}
