@@ -17,6 +17,7 @@ library_sources += files(
   'recognise.c',
   'recut.c',
   'relay.c',
+  'salvage.c',
   'scan.c',
   'select.c',
   'share.c',
