@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ._abi import ROLE_BUFFER, ROLE_OPTIMIZER, ROLE_PARAMETER, ROLE_UNKNOWN
 from ._errors import ArgumentError
 from ._tree import Box, Held, PerRank, items, join
 
@@ -54,6 +55,15 @@ def _reach(node: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         yield name, node
 
 
+class Within(NamedTuple):
+    """What holds for all the entries of a subtree."""
+
+    per_rank: bool = False
+    role: int = ROLE_UNKNOWN
+    steady: bool = False
+    """It is an optimizer's state."""
+
+
 class Survey:
     """One look at a state. It tells tensors from values, and finds the ties among them."""
 
@@ -67,22 +77,34 @@ class Survey:
 
             self.scene = scene.Scene(objects)
         self._ties: dict[object, Held] = {}
+        self._maybe_stepped: list[tuple[Held, Any]] = []
 
     def is_tensor(self, node: Any) -> bool:
         return _is_array(node) or bool(self.scene and self.scene.is_tensor(node))
 
-    def hold(self, tensor: Any, name: str, per_rank: bool = False) -> Held:
+    def hold(self, tensor: Any, name: str, within: Within) -> Held:
         tie: object
         if self.scene and not isinstance(tensor, np.ndarray):
             held, tie = self.scene.hold(tensor, name)
         else:
             box = Box(tensor, (0,) * tensor.ndim)
             held, tie = Held(tensor, tensor.dtype.name, tensor.shape, [box], True), id(tensor)
-        if per_rank and not held.whole:
+        if within.per_rank and not held.whole:
             raise ArgumentError(f"'{name}' is sharded, so it cannot be in a PerRank")
-        known = self._ties.setdefault((tie, per_rank), held)
-        known.steady &= held.steady
+        held.steady = True  # until mark_steady()
+        known = self._ties.setdefault((tie, within.per_rank), held)
+        known.role = known.role or held.role or within.role
+        if not within.steady:
+            self._maybe_stepped.append((known, tensor))
         return known
+
+    def mark_steady(self) -> None:
+        """Once all optimizers are known. A tensor is steady only if it is so under each name."""
+        for held, tensor in self._maybe_stepped:
+            if self.scene and self.scene.is_stepped(tensor):
+                held.role = ROLE_PARAMETER
+            else:
+                held.steady = False
 
 
 class Description:
@@ -97,43 +119,57 @@ class Description:
         self.ballots: dict[str, str] = {}
         self._local, self._every_slot = local, every_slot
         self._optimizers: list[tuple[OptimizerView, dict[str, Any]]] = []
-        self.tree: dict[Any, Any] = self._describe(state, "", False)
+        self.tree: dict[Any, Any] = self._describe(state, "", Within())
         if not isinstance(self.tree, dict):
             raise ArgumentError("the state must be a dict, or have one for its state_dict()")
 
-    def _describe(self, node: Any, name: str, per_rank: bool) -> Any:
+    def _describe(self, node: Any, name: str, within: Within) -> Any:
         scene = self.survey.scene
         if type(node) in _PLAIN:
             return node
         if type(node) is dict:
-            return {key: self._describe(c, join(name, key), per_rank) for key, c in node.items()}
+            return {key: self._describe(c, join(name, key), within) for key, c in node.items()}
         if isinstance(node, PerRank):
-            value = self._describe(node.value, name, True)
-            return value if per_rank else PerRank(value)
+            value = self._describe(node.value, name, within._replace(per_rank=True))
+            return value if within.per_rank else PerRank(value)
         if self.survey.is_tensor(node):
-            return self.survey.hold(node, name, per_rank)
+            return self.survey.hold(node, name, within)
         if scene and (module := scene.module(node, name)):
-            return self._describe(
-                module.local_entries() if self._local else module.entries, name, per_rank
-            )
+            entries = module.local_entries() if self._local else module.entries
+            buffer = within._replace(role=ROLE_BUFFER)
+            return {
+                key: self._describe(c, join(name, key), buffer if module.is_buffer(key) else within)
+                for key, c in entries.items()
+            }
         if scene and (optimizer := scene.optimizer(node, name)):
-            if self._local or per_rank:
-                return self._describe(optimizer.local_entries(), name, per_rank)
+            if self._local or within.per_rank:
+                return self._describe_optimizer(optimizer.local_entries(), name, within)
             self.ballots.update(optimizer.ballots(self._every_slot))
             self._optimizers.append((optimizer, {}))
             return self._optimizers[-1][1]
         if is_stateful(node):
-            return self._describe(node.state_dict(), name, per_rank)
+            return self._describe(node.state_dict(), name, within)
         if not is_container(node):
             return node
-        children = {key: self._describe(c, join(name, key), per_rank) for key, c in items(node)}
+        children = {key: self._describe(c, join(name, key), within) for key, c in items(node)}
         if isinstance(node, Mapping):
             return children
         return list(children.values()) if isinstance(node, list) else tuple(children.values())
 
+    def _describe_optimizer(self, entries: dict[str, Any], name: str, within: Within) -> Any:
+        """Not its groups, but only its state is steady: a scheduler may write to a tensor there."""
+        return {
+            key: self._describe(
+                child, join(name, key), Within(within.per_rank, ROLE_OPTIMIZER, key == "state")
+            )
+            for key, child in entries.items()
+        }
+
     def settle(self, tallied: dict[str, str]) -> dict[Any, Any]:
         for optimizer, place in self._optimizers:
-            place.update(self._describe(optimizer.entries(tallied), optimizer.name, False))
+            entries = optimizer.entries(tallied)
+            place.update(self._describe_optimizer(entries, optimizer.name, Within()))
+        self.survey.mark_steady()
         return self.tree
 
 

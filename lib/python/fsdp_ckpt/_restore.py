@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._checkpoint import StoredTensor, resolve
-from ._describe import Survey, is_container, is_stateful
+from ._describe import Survey, Within, is_container, is_stateful
 from ._dtypes import storage_of
 from ._errors import ArgumentError, MismatchError, UnsupportedError
 from ._report import Finding
@@ -124,7 +124,7 @@ class Restorer:
     def _pair_tensor(self, own: Any, stored: Any, name: str) -> Pair:
         if isinstance(own, np.ndarray) and not own.flags.writeable:
             own = own.copy()
-        held = self.survey.hold(own, name)
+        held = self.survey.hold(own, name, Within())
         self.fit(held, stored, name)
         return Pair(held, own)
 
@@ -197,7 +197,7 @@ class Restorer:
             if stored not in made:
                 made[stored] = self._new_tensor(stored, name, device)
             tensor = made[stored]
-            return Pair(self.survey.hold(tensor, name), tensor)
+            return Pair(self.survey.hold(tensor, name, Within()), tensor)
         if is_value(stored, StoredTensor):
             return Pair(None, self._adopt_value(stored, own, name))
         own_children = dict(items(own))

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, Shard
 
+from .._abi import ROLE_PARAMETER
 from .._errors import UnsupportedError
 from .._tree import Box, Held, Run, Shape, join
 from .memory import name_of
@@ -108,6 +109,8 @@ class Member:
     def __init__(self, unit: Unit, index: int, offset: int, window: range) -> None:
         flat = unit.param
         self.unit, self.offset = unit, offset
+        self.param = flat if flat._params is None else flat._params[index]
+        """What an optimizer holds for it."""
         self.name = ""
         self.flattened_shape: Shape = tuple(flat._shapes[index])
         self.strides = None if flat._contiguities[index] else flat._strides[index]
@@ -131,6 +134,7 @@ class Slice:
     member: Member
     elements: torch.Tensor
     unit_name: str
+    role: int = ROLE_PARAMETER
 
     def hold(self, name: str) -> Held:
         member = self.member
@@ -140,7 +144,7 @@ class Slice:
             parts = [Run(self.elements, *place)]
         else:
             parts = list(self._boxes(name))
-        return Held(self, name_of(self.elements.dtype), member.shape, parts, steady=True)
+        return Held(self, name_of(self.elements.dtype), member.shape, parts, role=self.role)
 
     def _boxes(self, name: str) -> Iterator[Box]:
         """FSDP flattens a channels-last weight in the order of its memory."""

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +16,13 @@ from .._errors import ArgumentError, BusyError
 from .._tree import join
 from .flat import Slice, Unit
 
-_WRAPPERS = {"_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_orig_mod"}
+_WRAPPERS = {
+    "_fsdp_wrapped_module",
+    "_fpw_module",
+    "_checkpoint_wrapped_module",
+    "_orig_mod",
+    "_forward_module",
+}
 _HOOKS = (
     "_state_dict_pre_hooks",
     "_state_dict_hooks",
@@ -162,6 +169,17 @@ class ModuleView:
         finally:
             for module, field, hooks in before:
                 setattr(module, field, hooks)
+
+    @cached_property
+    def _buffers(self) -> set[str]:
+        named = self.module.named_buffers(remove_duplicate=False)
+        return {clean_name(self.module, key) for key, _ in named}
+
+    def is_buffer(self, name: str) -> bool:
+        """Extra state counts as one."""
+        if isinstance(self.entries.get(name), nn.Parameter | Slice):
+            return False
+        return name in self._buffers or name.rpartition(".")[2] == "_extra_state"
 
     def local_entries(self) -> dict[str, Any]:
         """With each flat parameter as one tensor, beside the layout of its members."""

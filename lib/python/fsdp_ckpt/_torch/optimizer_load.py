@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
+from .._abi import ROLE_OPTIMIZER
 from .._checkpoint import StoredTensor
 from .._errors import MismatchError
 from .._report import Finding
@@ -187,6 +188,7 @@ class OptimizerLoad:
     def _want(self, owner: str, path: SlotPath, place: Any, stored: Any) -> None:
         name = self._name(owner, path)
         held = tensors.hold(place, name)[0] if isinstance(place, torch.Tensor) else place.hold(name)
+        held.role = ROLE_OPTIMIZER
         self._restorer.fit(held, stored, name)
         put(self._wanted_state, (owner, *path), held)
 

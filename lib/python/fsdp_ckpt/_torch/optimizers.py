@@ -17,6 +17,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._abi import ROLE_OPTIMIZER
 from .._describe import OWN
 from .._tree import Box, Held, PerRank, items, join
 from . import tensors
@@ -70,6 +71,7 @@ class Param:
                 member,
                 slot if self.member else member.cut(slot),
                 ".".join(map(str, (name, member.unit.name, *path))),
+                ROLE_OPTIMIZER,
             )
             for member_name, member in self.members.items()
         }
@@ -190,7 +192,7 @@ class OptimizerView:
         if not isinstance(value, torch.Tensor):
             return value
         held: Held = tensors.hold(value, ".".join(map(str, (self.name, "state", name, *path))))[0]
-        held.steady = True
+        held.steady, held.role = True, ROLE_OPTIMIZER
         return held
 
     def _put_stand_in(self, state: dict[Any, Any], param: Param, path: SlotPath, said: str) -> None:

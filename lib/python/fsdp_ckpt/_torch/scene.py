@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from .._abi import ROLE_BUFFER
 from .._errors import ArgumentError
 from .._restore import Restorer
 from .._stored import ABSENT
-from .._tree import Held, Shape, join
+from .._tree import Held, Shape, join, leaves
 from . import tensors
 from .flat import Slice
 from .memory import dtype_named, name_of
@@ -25,6 +26,7 @@ class Scene:
     def __init__(self, objects: list[tuple[str, Any]]) -> None:
         self._owners = [(n, o) for n, o in objects if isinstance(o, nn.Module | nn.Parameter)]
         self._modules: dict[nn.Module, ModuleView] = {}
+        self._stepped: set[int] = set()
 
     def is_tensor(self, node: Any) -> bool:
         return isinstance(node, _TENSORS)
@@ -37,6 +39,10 @@ class Scene:
         held, tie = tensors.hold(tensor.tensor, name)
         held.dtype = name_of(tensor.dtype)
         return held, tie
+
+    def is_stepped(self, tensor: Any) -> bool:
+        """Whether an optimizer in the state steps it."""
+        return id(tensor.member.param if isinstance(tensor, Slice) else tensor) in self._stepped
 
     def allocate(self, dtype: str, shape: Shape, device: Any) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype_named(dtype), device=device or "cpu")
@@ -69,6 +75,9 @@ class Scene:
         if not isinstance(node, torch.optim.Optimizer):
             return None
         held = [id(tensor) for group in node.param_groups for tensor in group["params"]]
+        self._stepped.update(
+            id(p) for group in node.param_groups for p in group["params"] if p.requires_grad
+        )
         known: dict[int, Param] = {}
         for key, owner in self._owners:
             params = self._params_of(owner, key, "")
@@ -95,4 +104,8 @@ class Scene:
         if stored is not ABSENT:
             loaded = {key: pair.value for key, pair in pairs.items()}
             restorer.actions.append(partial(module.finish_load, loaded))
+        for key in filter(module.is_buffer, pairs):
+            for _, held in leaves(pairs[key].wanted, Held):
+                if isinstance(held, Held):
+                    held.role = held.role or ROLE_BUFFER
         return {key: pair.wanted for key, pair in pairs.items()}

@@ -7,6 +7,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
 from torch.distributed.tensor import DTensor
 
+from .._abi import ROLE_PARAMETER
 from .._errors import ArgumentError, UnsupportedError
 from .._tree import Box, Held, Run
 from .memory import dtype_named, name_of
@@ -73,7 +74,8 @@ def hold(tensor: Any, name: str) -> tuple[Held, object]:
         parts, tie = [Box(local, (0,) * local.ndim)], _memory_of(local)
     held = Held(tensor, name_of(tensor.dtype), tuple(tensor.size()), parts)
     held.whole = not isinstance(tensor, DTensor | ShardedTensor)
-    held.steady = isinstance(tensor, torch.nn.Parameter)
+    if isinstance(tensor, torch.nn.Parameter):
+        held.role = ROLE_PARAMETER
     return held, tie
 
 
