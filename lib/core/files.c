@@ -2,15 +2,18 @@
 
 #include "core/arena.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define MIN_OPEN 4
+#define MIN_OPEN 2
 #define MAX_OPEN 1024
+#define SHARE 4 /* a set takes one in so many of the free descriptors */
 #define WRITE_BACK_STEP (8 * FSDP_MIB)
 #define EVICTION_STEP (32 * FSDP_MIB)
 
@@ -27,13 +30,14 @@ typedef struct {
 
 struct fsdp_files {
     pthread_mutex_t lock;
-    pthread_cond_t opened;
+    pthread_cond_t changed; /* a file has been opened, or has lost its last user */
     bool writable;
     fsdp_arena paths;
     fsdp_buf slots;
     fsdp_buf
         open; /* the numbers of the files with a descriptor or about to get one, oldest first */
     size_t open_count, open_limit;
+    size_t limit_is_for; /* so many files */
 };
 
 static slot *slot_of(const fsdp_files *files, size_t file)
@@ -44,15 +48,13 @@ static slot *slot_of(const fsdp_files *files, size_t file)
 fsdp_status fsdp_files_new(fsdp_files **out, bool writable, fsdp_error *err)
 {
     fsdp_files *files = calloc(1, sizeof *files);
-    struct rlimit limit = {0};
 
     *out = files;
     if (!files)
         return fsdp_fail_memory(err);
     pthread_mutex_init(&files->lock, NULL);
-    pthread_cond_init(&files->opened, NULL);
-    getrlimit(RLIMIT_NOFILE, &limit);
-    files->open_limit = fsdp_max(MIN_OPEN, fsdp_min(limit.rlim_cur / 4, MAX_OPEN));
+    pthread_cond_init(&files->changed, NULL);
+    files->open_limit = files->limit_is_for = MIN_OPEN;
     files->writable = writable;
     return FSDP_OK;
 }
@@ -64,7 +66,7 @@ void fsdp_files_free(fsdp_files *files)
     for (size_t i = 0; i < fsdp_files_count(files); i++)
         if (slot_of(files, i)->fd >= 0)
             close(slot_of(files, i)->fd);
-    pthread_cond_destroy(&files->opened);
+    pthread_cond_destroy(&files->changed);
     pthread_mutex_destroy(&files->lock);
     fsdp_buf_free(&files->open);
     fsdp_arena_free(&files->paths);
@@ -126,6 +128,32 @@ static size_t place_of(const fsdp_files *files, size_t file)
     return place;
 }
 
+/* Counts no further than `enough`. */
+static size_t count_free_descriptors(size_t enough)
+{
+    struct rlimit limit = {0};
+    size_t count = 0;
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    for (int fd = (int)fsdp_min(limit.rlim_cur, INT_MAX); count < enough && fd-- > 0;)
+        count += fcntl(fd, F_GETFD) < 0;
+    return count;
+}
+
+/* A trainer may have used up most of what the process may have. Some formats add files as they
+ * read, so the limit is set again each time that their number has doubled. */
+static void update_limit(fsdp_files *files)
+{
+    size_t count = fsdp_files_count(files), available;
+
+    if (files->open_count < files->open_limit || count <= files->limit_is_for)
+        return;
+    files->limit_is_for = 2 * count;
+    available =
+        files->open_count + count_free_descriptors(SHARE * fsdp_min(files->limit_is_for, MAX_OPEN));
+    files->open_limit = fsdp_max(MIN_OPEN, fsdp_min(available / SHARE, MAX_OPEN));
+}
+
 /* Jobs visit files in cycles, so the one that was opened last will be needed last. If all are in
  * use, the limit gives way. Returns the slot whose descriptor is now in *fd, or NULL. */
 static slot *make_room(int *fd, fsdp_files *files)
@@ -141,11 +169,13 @@ static slot *make_room(int *fd, fsdp_files *files)
     return NULL;
 }
 
-static fsdp_status open_checked(int *fd, slot *s, bool writable, int flags, fsdp_error *err)
+static fsdp_status open_checked(int *fd, bool *lacks_descriptor, slot *s, bool writable, int flags,
+                                fsdp_error *err)
 {
     struct stat now;
     fsdp_status st = fsdp_os_open(fd, &now, s->path, flags | (writable ? O_RDWR : O_RDONLY), err);
 
+    *lacks_descriptor = st == FSDP_ERR_IO && (errno == EMFILE || errno == ENFILE);
     if (st == FSDP_ERR_NOT_FOUND && (s->seen || writable))
         return fsdp_fail(err, FSDP_ERR_REPLACED, "it was removed while in use");
     if (st == FSDP_ERR_NOT_FOUND)
@@ -163,18 +193,21 @@ static fsdp_status open_checked(int *fd, slot *s, bool writable, int flags, fsdp
 }
 
 /* Gives up the lock meanwhile: on a network filesystem, a close and an open are round trips. */
-static fsdp_status open_slot(fsdp_files *files, size_t file, int flags, fsdp_error *err)
+static fsdp_status open_slot(bool *lacks_descriptor, fsdp_files *files, size_t file, int flags,
+                             fsdp_error *err)
 {
     int fd = -1, spare = -1;
-    slot *s = slot_of(files, file), *evicted = make_room(&spare, files);
+    slot *s = slot_of(files, file), *evicted;
     bool close_failed;
     fsdp_status st;
 
+    update_limit(files);
+    evicted = make_room(&spare, files);
     ((size_t *)files->open.data)[files->open_count++] = file;
     s->is_opening = true;
     pthread_mutex_unlock(&files->lock);
     close_failed = evicted && fsdp_os_close(spare, NULL) != FSDP_OK;
-    st = open_checked(&fd, s, files->writable, flags, err);
+    st = open_checked(&fd, lacks_descriptor, s, files->writable, flags, err);
     pthread_mutex_lock(&files->lock);
     if (close_failed)
         evicted->close_failed = true;
@@ -183,31 +216,53 @@ static fsdp_status open_slot(fsdp_files *files, size_t file, int flags, fsdp_err
     else
         withdraw(files, place_of(files, file));
     s->is_opening = false;
-    pthread_cond_broadcast(&files->opened);
+    pthread_cond_broadcast(&files->changed);
     return st;
+}
+
+/* When the process is out of descriptors: closes half of ours, or else waits for another thread to
+ * be done with one. False if we have none. */
+static bool give_back(fsdp_files *files)
+{
+    size_t before = files->open_count;
+    int fd;
+
+    if (before == 0)
+        return false;
+    files->open_limit = fsdp_ceil_div(before, 2);
+    for (slot *s; (s = make_room(&fd, files));)
+        s->close_failed |= fsdp_os_close(fd, NULL) != FSDP_OK;
+    if (files->open_count == before)
+        pthread_cond_wait(&files->changed, &files->lock);
+    return true;
 }
 
 /* Keeps the file's descriptor open until release(). */
 static fsdp_status acquire(fsdp_files *files, size_t file, int flags, fsdp_error *err)
 {
     slot *s = slot_of(files, file);
-    fsdp_status st = FSDP_OK;
+    bool lacks_descriptor;
+    fsdp_error cause;
+    fsdp_status st;
 
     pthread_mutex_lock(&files->lock);
-    while (s->is_opening)
-        pthread_cond_wait(&files->opened, &files->lock);
-    if (s->fd < 0)
-        st = open_slot(files, file, flags, err);
+    do {
+        while (s->is_opening)
+            pthread_cond_wait(&files->changed, &files->lock);
+        lacks_descriptor = false;
+        st = s->fd < 0 ? open_slot(&lacks_descriptor, files, file, flags, &cause) : FSDP_OK;
+    } while (lacks_descriptor && give_back(files));
     if (st == FSDP_OK)
         s->users++;
     pthread_mutex_unlock(&files->lock);
-    return st;
+    return st == FSDP_OK ? st : fsdp_error_pass(err, &cause);
 }
 
 static void release(fsdp_files *files, size_t file)
 {
     pthread_mutex_lock(&files->lock);
-    slot_of(files, file)->users--;
+    if (--slot_of(files, file)->users == 0)
+        pthread_cond_broadcast(&files->changed);
     pthread_mutex_unlock(&files->lock);
 }
 
@@ -287,6 +342,7 @@ fsdp_status fsdp_files_finish(fsdp_files *files, size_t file, fsdp_error *err)
     st = fsdp_os_sync(s->fd, err);
     pthread_mutex_lock(&files->lock);
     s->users--;
+    pthread_cond_broadcast(&files->changed);
     if (st == FSDP_OK && s->close_failed)
         st = fsdp_fail(err, FSDP_ERR_IO, "an earlier write to it was lost");
     if (st == FSDP_OK)

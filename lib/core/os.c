@@ -4,10 +4,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
+
+#define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 fsdp_status fsdp_save_id_new(fsdp_save_id *out, fsdp_error *err)
 {
@@ -40,6 +43,40 @@ double fsdp_seconds(void)
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
+int64_t fsdp_nanoseconds(struct timespec time)
+{
+    const int64_t limit = INT64_MAX / FSDP_SECOND / 2; /* so that two of them can be added */
+
+    if (time.tv_sec > limit || time.tv_sec < -limit)
+        time.tv_sec = time.tv_sec > 0 ? limit : -limit;
+    return time.tv_sec * FSDP_SECOND + time.tv_nsec;
+}
+
+int64_t fsdp_os_time_at(const char *path)
+{
+    struct timespec now;
+    struct stat info;
+    bool is_known = utimensat(AT_FDCWD, path, NULL, 0) == 0 && stat(path, &info) == 0;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    if (is_known && llabs(fsdp_nanoseconds(info.st_mtim) - fsdp_nanoseconds(now)) > FSDP_FILE_TICK)
+        now = info.st_mtim;
+    return fsdp_nanoseconds(now);
+}
+
+/* Python's pathlib turns "s3://bucket" into "s3:/bucket". */
+fsdp_status fsdp_refuse_url(const char *path, fsdp_error *err)
+{
+    size_t scheme = strspn(path, LETTERS) > 0 ? strspn(path, LETTERS "0123456789+") : 0;
+
+    if (!strstr(path, "://") && (scheme < 2 || strncmp(path + scheme, ":/", 2) != 0))
+        return FSDP_OK;
+    return fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                     "%s is a URL, and only paths in a mounted filesystem are supported; mount the "
+                     "storage, or copy the files",
+                     path);
+}
+
 static int open_retrying(const char *path, int flags)
 {
     int fd;
@@ -55,10 +92,18 @@ fsdp_status fsdp_os_open(int *fd, struct stat *info, const char *path, int flags
     fsdp_status st = FSDP_OK;
 
     *fd = open_retrying(path, flags | O_NONBLOCK);
-    if (*fd < 0 && errno == ENOENT)
-        return fsdp_fail(err, FSDP_ERR_NOT_FOUND, "the file is missing");
-    if (*fd < 0)
-        return fsdp_fail_errno(err, errno, "cannot %s it", flags & O_CREAT ? "create" : "open");
+    /* No pipe says this: the file has a lease, as NFS and Samba servers take, which must end. */
+    if (*fd < 0 && errno == EWOULDBLOCK)
+        *fd = open_retrying(path, flags);
+    if (*fd < 0) {
+        int code = errno;
+
+        st = code == ENOENT
+                 ? fsdp_fail(err, FSDP_ERR_NOT_FOUND, "the file is missing")
+                 : fsdp_fail_errno(err, code, "cannot %s it", flags & O_CREAT ? "create" : "open");
+        errno = code;
+        return st;
+    }
     if (fstat(*fd, info) != 0)
         st = fsdp_fail_errno(err, errno, "cannot examine it");
     else if (!S_ISREG(info->st_mode))
@@ -133,8 +178,11 @@ static fsdp_status read_path(fsdp_buf *out, uint64_t *file_size, const char *pat
     struct stat info;
     void *room;
     int fd;
-    fsdp_status st = fsdp_os_open(&fd, &info, path, O_RDONLY, err);
+    fsdp_status st = fsdp_refuse_url(path, err);
 
+    if (st != FSDP_OK)
+        return st;
+    st = fsdp_os_open(&fd, &info, path, O_RDONLY, err);
     if (st == FSDP_OK) {
         uint64_t actual = (uint64_t)info.st_size;
 
@@ -168,10 +216,14 @@ fsdp_status fsdp_os_read_file(fsdp_buf *out, const char *path, uint64_t limit, f
 
 fsdp_status fsdp_os_list(fsdp_buf *names, const char *path, fsdp_error *err)
 {
-    DIR *directory = opendir(path);
+    fsdp_status st = fsdp_refuse_url(path, err);
     const struct dirent *entry;
+    DIR *directory;
     int code;
 
+    if (st != FSDP_OK)
+        return st;
+    directory = opendir(path);
     if (!directory)
         return fsdp_fail_errno(err, errno, "cannot list %s", path);
     for (errno = 0; (entry = readdir(directory)); errno = 0)
@@ -281,8 +333,15 @@ fsdp_status fsdp_os_rename(const char *from, const char *to, bool replace, fsdp_
     if (code == EEXIST)
         return fsdp_fail(err, FSDP_ERR_EXISTS, "another job has written %s meanwhile", to);
     if (code == ENOENT)
-        return fsdp_fail(err, FSDP_ERR_REPLACED, "another save to the same path removed %s", from);
+        return fsdp_fail(err, FSDP_ERR_REPLACED, "another save, or a prune, removed %s", from);
     return fsdp_fail_errno(err, code, "cannot rename %s to %s", from, to);
+}
+
+fsdp_status fsdp_os_remove(const char *path, fsdp_error *err)
+{
+    if (unlink(path) != 0 && errno != ENOENT)
+        return fsdp_fail_errno(err, errno, "cannot remove %s", path);
+    return FSDP_OK;
 }
 
 const char *fsdp_path_join(fsdp_buf *out, const char *directory, const char *name)

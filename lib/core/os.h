@@ -22,8 +22,23 @@ bool fsdp_save_id_parse(fsdp_save_id *out, const char *name, const char *before,
 /* Seconds on a clock that never jumps. */
 double fsdp_seconds(void);
 
+#define FSDP_SECOND INT64_C(1000000000)
+
+/* The coarsest steps in which filesystems count time. */
+#define FSDP_FILE_TICK (2 * FSDP_SECOND)
+
+int64_t fsdp_nanoseconds(struct timespec time);
+
+/* Nanoseconds since 1970, by this host's clock unless the filesystem of `path` disagrees: hosts
+ * that share a file server share its clock. Touches `path`. */
+int64_t fsdp_os_time_at(const char *path);
+
+/* A URL is FSDP_ERR_ARGUMENT. The calls below that read or list a path check that too. */
+fsdp_status fsdp_refuse_url(const char *path, fsdp_error *err);
+
 /* Opens a regular file; anything else, such as a pipe that would block, is refused. An absent
- * file is FSDP_ERR_NOT_FOUND. The error does not name the file. */
+ * file is FSDP_ERR_NOT_FOUND. The error does not name the file, and errno stays as open() set it.
+ */
 fsdp_status fsdp_os_open(int *fd, struct stat *info, const char *path, int flags, fsdp_error *err);
 
 /* Whether two looks at a path saw the same file, unchanged. */
@@ -58,6 +73,9 @@ fsdp_status fsdp_os_make_directory(const char *path, fsdp_error *err);
 
 /* Atomic. Without `replace`, a taken name is FSDP_ERR_EXISTS. */
 fsdp_status fsdp_os_rename(const char *from, const char *to, bool replace, fsdp_error *err);
+
+/* Unlinks a file. Succeeds if another process was quicker. */
+fsdp_status fsdp_os_remove(const char *path, fsdp_error *err);
 
 /* Sets `out` to directory/name and returns it. */
 const char *fsdp_path_join(fsdp_buf *out, const char *directory, const char *name);

@@ -8,9 +8,12 @@
 
 static fsdp_status look_at(fsdp_glance *glance, const char *path, fsdp_error *err)
 {
+    fsdp_status st = fsdp_refuse_url(path, err);
     struct stat info;
 
     *glance = (fsdp_glance){.path = path};
+    if (st != FSDP_OK)
+        return st;
     if (stat(path, &info) != 0)
         return errno == ENOENT ? fsdp_fail(err, FSDP_ERR_NOT_FOUND, "%s does not exist", path)
                                : fsdp_fail_errno(err, errno, "%s", path);
@@ -142,7 +145,7 @@ const fsdp_format *fsdp_format_named(const char *name)
     return *format;
 }
 
-static const fsdp_format *default_writer(const char *path, bool shards)
+const fsdp_format *fsdp_default_writer(const char *path, bool shards)
 {
     for (const fsdp_format *const *format = fsdp_formats; *format; format++) {
         if (shards && (*format)->scheme)
@@ -157,10 +160,13 @@ static const fsdp_format *default_writer(const char *path, bool shards)
 fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const char *path,
                                bool shards, fsdp_compression compression, fsdp_error *err)
 {
-    const fsdp_format *format = name ? fsdp_format_named(name) : default_writer(path, shards);
-    fsdp_status st = FSDP_OK;
+    const fsdp_format *format = name ? fsdp_format_named(name) : fsdp_default_writer(path, shards);
+    fsdp_status st = fsdp_refuse_url(path, err);
     fsdp_buf known = {0};
 
+    *out = format;
+    if (st != FSDP_OK)
+        return st;
     if (!format && !name)
         st = fsdp_fail(err, FSDP_ERR_ARGUMENT,
                        "cannot tell a format from the ending of %s; the formats are: %s", path,
@@ -174,6 +180,5 @@ fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const 
     else if (compression != FSDP_COMPRESS_NONE && !format->compresses)
         st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "the %s format has no compression", format->name);
     fsdp_buf_free(&known);
-    *out = format;
     return st;
 }

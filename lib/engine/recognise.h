@@ -13,6 +13,9 @@ fsdp_status fsdp_read_index(const fsdp_format **format, fsdp_buf *index, const c
 
 const fsdp_format *fsdp_format_named(const char *name);
 
+/* The format that an output gets if none is named: for one file, by its ending, or NULL. */
+const fsdp_format *fsdp_default_writer(const char *path, bool shards);
+
 /* The writer called `name` or, if that is NULL, the default one for this output. */
 fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const char *path,
                                bool shards, fsdp_compression compression, fsdp_error *err);
