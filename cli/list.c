@@ -19,6 +19,8 @@ static void emit_saved(emitter *json, const fsdp_saved *saved, bool pruned)
     emit_int_or_null(json, "world_size", saved->world_size > 0, (int64_t)saved->world_size);
     emit_uint(json, "bytes", saved->bytes);
     emit_raw(json, "time_ns", "%" PRId64, saved->time_ns);
+    emit_bool(json, "has_optimizer", saved->has_optimizer);
+    emit_bool(json, "abandoned", saved->is_abandoned);
     if (pruned)
         emit_bool(json, "removed", saved->removed);
     emit_string(json, "note", saved->note);
@@ -27,8 +29,11 @@ static void emit_saved(emitter *json, const fsdp_saved *saved, bool pruned)
 
 void emit_history(emitter *json, const fsdp_history *history, bool pruned)
 {
-    const fsdp_saved *saved = fsdp_history_latest(history);
+    const fsdp_saved *saved;
+    fsdp_error err;
 
+    if (fsdp_history_find_latest(&saved, history, &err) != FSDP_OK)
+        emit_string(json, "latest_error", err.message);
     emit_string(json, "latest", saved ? saved->path : NULL);
     emit_open(json, "checkpoints", '[', JSON_LINES);
     for (size_t i = 0; (saved = fsdp_history_entry(history, i)); i++)
@@ -50,13 +55,16 @@ static char *show_time(int64_t time_ns)
 static void print_history(const char *root, const fsdp_history *history)
 {
     table t = {.headings = {"Name", ">Step", "Condition", "Format", ">Size", "Time"}};
-    const fsdp_saved *saved, *latest = fsdp_history_latest(history);
+    const fsdp_saved *saved, *latest;
+    fsdp_error err;
+    fsdp_status st = fsdp_history_find_latest(&latest, history, &err);
 
     for (size_t i = 0; (saved = fsdp_history_entry(history, i)); i++) {
         add_row(&t);
         add_cell(&t, escaped(saved->name, strlen(saved->name)));
         add_cell(&t, saved->has_step ? formatted("%" PRId64, saved->step) : formatted("-"));
-        add_cell(&t, formatted("%s%s", fsdp_condition_name(saved->condition),
+        add_cell(&t, formatted("%s%s%s", fsdp_condition_name(saved->condition),
+                               saved->is_abandoned ? ", abandoned" : "",
                                saved == latest ? ", latest" : ""));
         add_cell(&t, formatted("%s", saved->format));
         add_cell(&t, formatted("%s", show_bytes(saved->bytes).text));
@@ -68,15 +76,19 @@ static void print_history(const char *root, const fsdp_history *history)
     for (size_t i = 0; (saved = fsdp_history_entry(history, i)); i++)
         if (saved->note)
             complain("note: %s", saved->note);
+    if (st != FSDP_OK)
+        complain("warning: %s", err.message);
 }
 
+/* Conversions and the saves of earlier releases go by step, whenever they were made. */
 static void warn_of_rollback(const fsdp_history *history, const fsdp_saved *latest)
 {
     const fsdp_saved *saved, *last = latest;
 
     for (size_t i = 0; (saved = fsdp_history_entry(history, i)) != latest; i++)
         if (saved->condition == FSDP_COMPLETE && saved->has_step && saved->step < latest->step &&
-            strcmp(saved->format, latest->format) == 0 && saved->time_ns > last->time_ns)
+            strcmp(saved->format, latest->format) == 0 && saved->time_ns > last->time_ns &&
+            saved->has_optimizer == latest->has_optimizer)
             last = saved;
     if (last != latest)
         complain("%s was saved after %s; if the run went back, move the abandoned steps away",
@@ -84,19 +96,13 @@ static void warn_of_rollback(const fsdp_history *history, const fsdp_saved *late
 }
 
 /* A script gets the path's own bytes, and its user hears of newer ones that were passed over. */
-static void print_latest(const fsdp_history *history)
+static void print_latest(const fsdp_history *history, const fsdp_saved *latest)
 {
-    const fsdp_saved *saved, *latest = fsdp_history_latest(history);
-    bool is_newer = false;
+    const fsdp_saved *saved;
 
-    for (size_t i = 0; (saved = fsdp_history_entry(history, i)); i++) {
-        if (is_newer && saved->note)
-            complain("passing over %s, which is %s: %s", saved->name,
-                     fsdp_condition_name(saved->condition), saved->note);
-        else if (is_newer)
-            complain("passing over %s, whose format is neither hdf5 nor dcp", saved->name);
-        is_newer |= saved == latest;
-    }
+    for (size_t i = 0; (saved = fsdp_history_entry(history, i)); i++)
+        if (saved->warning)
+            complain("%s", saved->warning);
     warn_of_rollback(history, latest);
     if (isatty(STDOUT_FILENO))
         say("%s", latest->path);
@@ -107,6 +113,7 @@ static void print_latest(const fsdp_history *history)
 static int run(const arguments *args)
 {
     const char *root = args->operands[0];
+    const fsdp_saved *latest = NULL;
     int status = EXIT_FINE;
     fsdp_history *history;
     emitter json = {0};
@@ -114,14 +121,16 @@ static int run(const arguments *args)
 
     if (fsdp_list_checkpoints(&history, root, &err) != FSDP_OK)
         return trouble(args, "%s", err.message);
-    if (args->latest && !fsdp_history_latest(history)) {
+    if (args->latest && fsdp_history_find_latest(&latest, history, &err) != FSDP_OK) {
+        status = trouble(args, "%s", err.message);
+    } else if (args->latest && !latest) {
         status = trouble(args, "%s holds no complete checkpoint", root);
     } else if (args->json) {
         emit_open(&json, NULL, '{', JSON_LINES);
         emit_history(&json, history, false);
         emit_close(&json, '}');
-    } else if (args->latest) {
-        print_latest(history);
+    } else if (latest) {
+        print_latest(history, latest);
     } else {
         print_history(root, history);
     }
@@ -137,7 +146,7 @@ const command list_command = {
     .details =
         "Shows the checkpoints that lie directly in ROOT, in step order, and whether each is\n"
         "complete: committed, with all its files. It reads no tensor data; verify does.\n"
-        "With --latest, it exits with 2 if none is complete.",
+        "With --latest, it exits with 2 if none is complete, or if it cannot tell which is last.",
     .examples = "  fsdp-ckpt list runs/7b\n"
                 "  fsdp-ckpt verify \"$(fsdp-ckpt list runs/7b --latest)\"",
     .run = run};

@@ -49,9 +49,11 @@ const command prune_command = {
     .summary = "remove all but the newest checkpoints in a directory",
     .details =
         "Removes the complete HDF5 checkpoints in ROOT, but for those of the N highest steps.\n"
-        "It spares what is not complete or is being saved to, a name such as best among\n"
-        "numbered ones, the last N saves after a rollback, what a symbolic link in ROOT\n"
-        "leads to, and everything that fsdp-ckpt did not write.",
+        "Those without optimizer state count apart, and a single one that is left is verified\n"
+        "first. It removes a killed save once a later checkpoint has committed. It spares what\n"
+        "is damaged or being saved to, a name such as best among numbered ones, an abandoned\n"
+        "step until the run has passed it, what a symbolic link in ROOT leads to, and\n"
+        "everything that fsdp-ckpt did not write.",
     .examples = "  fsdp-ckpt prune runs/7b --keep 3 --dry-run\n"
                 "  ln -s step-4000 runs/7b/best && fsdp-ckpt prune runs/7b --keep 3",
     .run = run};

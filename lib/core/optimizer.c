@@ -1,5 +1,6 @@
 #include "core/optimizer.h"
 
+#include <ctype.h>
 #include <string.h>
 
 #define USUAL_PREFIX "model."
@@ -9,6 +10,43 @@ bool fsdp_node_is_optimizer(const fsdp_node *node)
     const fsdp_node *groups = fsdp_dict_find(node, "param_groups");
 
     return groups && fsdp_node_is_container(groups);
+}
+
+/* Whether the name has one of these, with no letter next to it. */
+static bool has_word(const char *name, const char *const *words)
+{
+    for (; *words; words++)
+        for (const char *at = name; (at = strcasestr(at, *words)); at++)
+            if ((at == name || !isalpha((unsigned char)at[-1])) &&
+                !isalpha((unsigned char)at[strlen(*words)]))
+                return true;
+    return false;
+}
+
+/* Names decide, since DCP flattens the dicts and other trainers have their own. A mere value, such
+ * as "args.optimizer", is a setting; but plain SGD has nothing but its groups. */
+static bool is_optimizer_state(const fsdp_entry *entry)
+{
+    static const char *const groups[] = {"param_groups", NULL};
+    static const char *const states[] = {"optim",     "optims",     "optimizer", "optimizers",
+                                         "optimiser", "optimisers", "exp_avg",   "momentum_buffer",
+                                         "opt_state", "adam",       "adamw",     NULL};
+    const fsdp_tensor *tensor = fsdp_entry_tensor(entry);
+    const char *name = entry->leaf.name;
+
+    if (tensor)
+        return tensor->role == FSDP_ROLE_OPTIMIZER || has_word(name, states) ||
+               strncmp(name, "opt.", strlen("opt.")) == 0;
+    return has_word(name, groups) ||
+           (entry->node->type == FSDP_NODE_OBJECT && !strchr(name, '.') && has_word(name, states));
+}
+
+bool fsdp_catalog_has_optimizer(const fsdp_catalog *catalog)
+{
+    for (size_t i = 0; i < catalog->entry_count; i++)
+        if (is_optimizer_state(&catalog->entries[i]))
+            return true;
+    return false;
 }
 
 /* The name of some parameter, or NULL if the optimizer only numbers them. */

@@ -15,6 +15,8 @@
 
 #define POLL_MICROSECONDS 20000
 
+#define FILE_PREFIX ".fsdp-ckpt."
+
 static const char *temporary_path(fsdp_buf *out, const char *directory, const char *prefix,
                                   const fsdp_save_id *id)
 {
@@ -127,7 +129,7 @@ static fsdp_status choose_names(fsdp_commit *commit, const char *path, fsdp_erro
     } else {
         /* The name's checksum stands for the name, which may be as long as a name can be. */
         fsdp_path_parent(&commit->directory, path);
-        fsdp_buf_printf(&commit->prefix, ".fsdp-ckpt.%016" PRIx64 ".",
+        fsdp_buf_printf(&commit->prefix, FILE_PREFIX "%016" PRIx64 ".",
                         fsdp_crc64(0, base, strlen(base)));
         fsdp_buf_text(&commit->final, path);
     }
@@ -139,39 +141,23 @@ static fsdp_status choose_names(fsdp_commit *commit, const char *path, fsdp_erro
     return fsdp_buf_check(&commit->temporary, err);
 }
 
-fsdp_status fsdp_commit_begin(fsdp_commit *commit, const char *path, const fsdp_scheme *scheme,
-                              bool overwrite, fsdp_error *err)
+bool fsdp_is_uncommitted_marker(fsdp_save_id *id, const char *name, const char *prefix)
 {
-    struct stat info;
-    fsdp_status st;
-
-    *commit = (fsdp_commit){.scheme = scheme, .overwrite = overwrite};
-    st =
-        scheme ? check_directory_is_free(commit, path, err) : check_file_is_free(commit, path, err);
-    if (st == FSDP_OK)
-        st = fsdp_save_id_new(&commit->id, err);
-    if (st == FSDP_OK)
-        st = choose_names(commit, path, err);
-    if (st == FSDP_OK)
-        st = make_directories(&commit->made_directories, commit->directory.data, err);
-    if (st == FSDP_OK && scheme) {
-        st = fsdp_os_open(&commit->marker, &info, commit->temporary.data,
-                          O_WRONLY | O_CREAT | O_EXCL, err);
-        if (st != FSDP_OK)
-            fsdp_error_prefix(err, "%s", commit->temporary.data);
-        commit->marker_is_open = st == FSDP_OK;
-    }
-    commit->begun = st == FSDP_OK;
-    return st;
+    return fsdp_save_id_parse(id, name, prefix, FSDP_TEMPORARY_ENDING) ||
+           fsdp_save_id_parse(id, name, prefix, FSDP_FENCED_ENDING);
 }
 
-const char *fsdp_commit_target(const fsdp_commit *commit)
+bool fsdp_is_temporary_file(const char *name)
 {
-    return commit->scheme ? commit->directory.data : commit->temporary.data;
+    size_t size = strlen(FILE_PREFIX) + FSDP_SAVE_ID_SIZE;
+    fsdp_save_id id;
+
+    return strlen(name) > size && strncmp(name, FILE_PREFIX, strlen(FILE_PREFIX)) == 0 &&
+           fsdp_save_id_parse(&id, name + size, ".", FSDP_TEMPORARY_ENDING);
 }
 
 /* Invariant 3: whether the save is sure not to be the committed one, now or later. */
-static bool disown(const fsdp_commit *commit, const fsdp_save_id *id)
+static bool fence(const fsdp_commit *commit, const fsdp_save_id *id)
 {
     fsdp_buf path = {0};
     bool unlinked =
@@ -183,9 +169,6 @@ static bool disown(const fsdp_commit *commit, const fsdp_save_id *id)
     fsdp_buf_free(&path);
     if (!gone || !commit->scheme)
         return false;
-    /* A save that never tried its rename needs no marker to know that it lost. */
-    if (!commit->renamed && strcmp(id->text, commit->id.text) == 0)
-        return true;
     st = commit->scheme->read_marker_id(&committed, commit->directory.data, NULL);
     return st == FSDP_ERR_NOT_FOUND || (st == FSDP_OK && strcmp(committed.text, id->text) != 0);
 }
@@ -195,40 +178,138 @@ static bool is_data_file(fsdp_save_id *id, const fsdp_commit *commit, const char
     return commit->scheme && commit->scheme->is_data_file(id, name);
 }
 
-static void clear_save(const fsdp_commit *commit, const fsdp_save_id *id, const fsdp_buf *names)
+static bool remove_data(const fsdp_commit *commit, const fsdp_save_id *id, const fsdp_buf *names)
 {
     fsdp_buf path = {0};
     fsdp_save_id owner;
+    bool is_gone = true;
 
-    if (!disown(commit, id))
-        return;
     for (const char *name = NULL; (name = fsdp_next_name(names, name));)
         if (is_data_file(&owner, commit, name) && strcmp(owner.text, id->text) == 0)
-            unlink(fsdp_path_join(&path, commit->directory.data, name));
+            is_gone &= fsdp_os_remove(fsdp_path_join(&path, commit->directory.data, name), NULL) ==
+                       FSDP_OK;
+    is_gone &= !path.failed;
     fsdp_buf_free(&path);
+    return is_gone;
+}
+
+/* The marker that a fence has read may be one whose save died before it could sync it. */
+static bool is_durable(const fsdp_commit *commit)
+{
+    return commit->published || fsdp_os_sync_directory(commit->directory.data, NULL) == FSDP_OK;
 }
 
 /* Best effort, like all clearing: what stays behind harms nothing, and the next save tries again.
  */
-static void clear_other_saves(const fsdp_commit *commit)
+static void clear_other_saves(const fsdp_commit *commit, const fsdp_buf *names)
 {
     fsdp_interner seen = {0};
-    fsdp_buf names = {0};
+    fsdp_buf path = {0};
+    bool is_clear = true;
     fsdp_save_id id;
 
-    fsdp_os_list(&names, commit->directory.data, NULL);
-    for (const char *name = NULL; (name = fsdp_next_name(&names, name));) {
+    for (const char *name = NULL; (name = fsdp_next_name(names, name));) {
         size_t known = seen.count, number;
 
-        if ((is_data_file(&id, commit, name) ||
-             fsdp_save_id_parse(&id, name, commit->prefix.data, FSDP_TEMPORARY_ENDING)) &&
-            strcmp(id.text, commit->id.text) != 0 &&
-            fsdp_intern(&number, &seen, id.text, FSDP_SAVE_ID_SIZE, NULL) == FSDP_OK &&
-            number == known)
-            clear_save(commit, &id, &names);
+        if ((!is_data_file(&id, commit, name) &&
+             !fsdp_save_id_parse(&id, name, commit->prefix.data, FSDP_TEMPORARY_ENDING)) ||
+            strcmp(id.text, commit->id.text) == 0)
+            continue;
+        if (fsdp_intern(&number, &seen, id.text, FSDP_SAVE_ID_SIZE, NULL) != FSDP_OK)
+            is_clear = false;
+        else if (number == known)
+            is_clear &= fence(commit, &id) && is_durable(commit) && remove_data(commit, &id, names);
     }
+    for (const char *name = NULL; is_clear && (name = fsdp_next_name(names, name));)
+        if (fsdp_save_id_parse(&id, name, commit->prefix.data, FSDP_FENCED_ENDING))
+            unlink(fsdp_path_join(&path, commit->directory.data, name));
     fsdp_interner_free(&seen);
+    fsdp_buf_free(&path);
+}
+
+void fsdp_commit_clear(const char *directory, const fsdp_scheme *scheme, const fsdp_buf *names)
+{
+    fsdp_commit nobody = {.scheme = scheme,
+                          .directory.data = (char *)directory,
+                          .prefix.data = (char *)scheme->marker_prefix};
+
+    clear_other_saves(&nobody, names);
+}
+
+/* A save that never tried its rename knows that it lost, and can leave its marker for last. */
+static void clear_own_save(const fsdp_commit *commit)
+{
+    fsdp_buf names = {0};
+
+    if (commit->scheme)
+        fsdp_os_list(&names, commit->directory.data, NULL);
+    if (!commit->renamed || fence(commit, &commit->id))
+        remove_data(commit, &commit->id, &names);
+    if (!commit->renamed)
+        unlink(commit->temporary.data);
     fsdp_buf_free(&names);
+}
+
+static fsdp_status create_marker(fsdp_commit *commit, fsdp_error *err)
+{
+    struct stat info;
+    fsdp_status st = fsdp_os_open(&commit->marker, &info, commit->temporary.data,
+                                  O_WRONLY | O_CREAT | O_EXCL, err);
+
+    if (st != FSDP_OK)
+        fsdp_error_prefix(err, "%s", commit->temporary.data);
+    commit->marker_is_open = st == FSDP_OK;
+    return st;
+}
+
+static fsdp_status take_place(fsdp_commit *commit, fsdp_error *err)
+{
+    fsdp_status st = make_directories(&commit->made_directories, commit->directory.data, err);
+
+    return st == FSDP_OK && commit->scheme ? create_marker(commit, err) : st;
+}
+
+/* Invariant 5. */
+static bool has_marker(const fsdp_commit *commit, const fsdp_buf *names)
+{
+    fsdp_save_id id;
+
+    for (const char *name = NULL; (name = fsdp_next_name(names, name));)
+        if (fsdp_is_uncommitted_marker(&id, name, commit->prefix.data) ||
+            (commit->scheme && strcmp(name, commit->scheme->marker) == 0))
+            return true;
+    return false;
+}
+
+fsdp_status fsdp_commit_begin(fsdp_commit *commit, const char *path, const fsdp_scheme *scheme,
+                              bool overwrite, fsdp_error *err)
+{
+    fsdp_buf earlier = {0};
+    fsdp_status st;
+
+    *commit = (fsdp_commit){.scheme = scheme, .overwrite = overwrite};
+    st =
+        scheme ? check_directory_is_free(commit, path, err) : check_file_is_free(commit, path, err);
+    if (st == FSDP_OK)
+        st = fsdp_save_id_new(&commit->id, err);
+    if (st == FSDP_OK)
+        st = choose_names(commit, path, err);
+    if (st != FSDP_OK)
+        return st;
+    fsdp_os_list(&earlier, commit->directory.data, NULL); /* invariant 6 */
+    st = take_place(commit, err);
+    if (st == FSDP_ERR_NOT_FOUND) /* a prune has just removed the empty directory */
+        st = take_place(commit, err);
+    commit->begun = st == FSDP_OK;
+    if (commit->begun && has_marker(commit, &earlier))
+        clear_other_saves(commit, &earlier);
+    fsdp_buf_free(&earlier);
+    return st;
+}
+
+const char *fsdp_commit_target(const fsdp_commit *commit)
+{
+    return commit->scheme ? commit->directory.data : commit->temporary.data;
 }
 
 static fsdp_status write_marker(fsdp_commit *commit, const fsdp_buf *marker, fsdp_error *err)
@@ -251,6 +332,7 @@ static fsdp_status write_marker(fsdp_commit *commit, const fsdp_buf *marker, fsd
 fsdp_status fsdp_commit_publish(fsdp_commit *commit, const fsdp_buf *marker, fsdp_error *err)
 {
     fsdp_status st = commit->scheme ? write_marker(commit, marker, err) : FSDP_OK;
+    fsdp_buf names = {0};
 
     if (st != FSDP_OK)
         return st;
@@ -267,23 +349,20 @@ fsdp_status fsdp_commit_publish(fsdp_commit *commit, const fsdp_buf *marker, fsd
         return st;
     }
     commit->published = true;
-    clear_other_saves(commit);
+    fsdp_os_list(&names, commit->directory.data, NULL);
+    clear_other_saves(commit, &names);
+    fsdp_buf_free(&names);
     return FSDP_OK;
 }
 
 void fsdp_commit_end(fsdp_commit *commit)
 {
-    fsdp_buf names = {0};
-
     if (commit->marker_is_open)
         close(commit->marker);
-    if (commit->begun && !commit->published) {
-        fsdp_os_list(&names, commit->directory.data, NULL);
-        clear_save(commit, &commit->id, &names);
-    }
+    if (commit->begun && !commit->published)
+        clear_own_save(commit);
     if (!commit->published)
         remove_directories(commit->directory.data, commit->made_directories);
-    fsdp_buf_free(&names);
     fsdp_buf_free(&commit->directory);
     fsdp_buf_free(&commit->temporary);
     fsdp_buf_free(&commit->final);
@@ -304,7 +383,7 @@ fsdp_status fsdp_commit_await(const char *path, const fsdp_scheme *scheme, const
         if (errno != ENOENT && errno != ESTALE && errno != EINTR)
             st = fsdp_fail_errno(err, errno, "%s", marker.data);
         else if (seconds == 0)
-            st = fsdp_fail(err, FSDP_ERR_REPLACED, "another save to the same path removed %s",
+            st = fsdp_fail(err, FSDP_ERR_REPLACED, "another save, or a prune, removed %s",
                            marker.data);
         else if (fsdp_seconds() < deadline)
             usleep(POLL_MICROSECONDS);

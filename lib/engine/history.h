@@ -2,30 +2,29 @@
 #ifndef FSDP_ENGINE_HISTORY_H
 #define FSDP_ENGINE_HISTORY_H
 
-#include "core/arena.h"
-#include "core/format.h"
+#include "engine/examine.h"
 
-#include <fsdp/retention.h>
-
-/* A marker is called <prefix><save id>.pruned while the data files of its save are removed. */
-#define FSDP_PRUNED_ENDING ".pruned"
-
-typedef struct fsdp_found {
-    fsdp_saved saved;
-    const fsdp_format *format;
-    bool is_directory, is_link;
-    bool is_pinned;      /* a link in the root leads to it */
-    bool is_half_pruned; /* it has such a marker */
-    int64_t number;      /* in its name, or -1 */
-    struct stat info;
-    struct stat commit; /* of its marker or its one file, from before that was read */
-    fsdp_save_id id;    /* if it is native and complete */
-} fsdp_found;
+#define FSDP_BEING_SAVED "a save to it is running, or was killed"
 
 struct fsdp_history {
     fsdp_arena arena;
+    const char *root;
     fsdp_found *entries; /* oldest first */
     size_t count;
+    const fsdp_found *latest; /* or NULL */
 };
+
+/* fsdp_list_checkpoints(), if asked with what unfinished saves have hidden, as incomplete ones. */
+fsdp_status fsdp_history_read(fsdp_history **out, const char *root, bool with_leftovers,
+                              fsdp_error *err);
+
+/* Sets `latest`, and each entry's `is_abandoned` and `warning`, from the entries' conditions. */
+fsdp_status fsdp_history_choose_latest(fsdp_history *history, fsdp_error *err);
+
+/* Whether `save` is a trainer's, and came after `old` in the same run. */
+bool fsdp_succeeds(const fsdp_found *save, const fsdp_found *old);
+
+/* Whether it does so with a lower step: the run went back. */
+bool fsdp_abandons(const fsdp_found *save, const fsdp_found *old);
 
 #endif

@@ -1,26 +1,11 @@
-/* Removing old checkpoints: the commit, backwards.
- *
- *  1. Sync the checkpoints that stay, whose saves may not have got that far.
- *  2. Rename the marker to <prefix><save id>.pruned, and sync the directory.
- *  3. Unlink that save's data files, sync, and remove that marker and the directory, if empty.
- *
- * So nothing that has lost a file looks complete, even after a power cut, and the renamed marker
- * tells the next call which files are left to remove. Several processes may prune at once. */
+/* Choosing which checkpoints and killed saves a prune removes. */
 #include "core/abi.h"
-#include "engine/commit.h"
 #include "engine/history.h"
+#include "engine/leftovers.h"
+#include "engine/remove.h"
 #include "formats/formats.h"
 
-#include <errno.h>
-#include <string.h>
-#include <unistd.h>
-
-#define BEING_SAVED "a save to it is running, or was killed"
-
-static const fsdp_scheme *native_scheme(void)
-{
-    return fsdp_hdf5_format.scheme;
-}
+#include <fsdp/jobs.h>
 
 static bool is_ours(const fsdp_found *found)
 {
@@ -39,37 +24,42 @@ static bool is_same_step(const fsdp_found *a, const fsdp_found *b)
            a->number == b->number;
 }
 
-static fsdp_status spare_if_being_saved(fsdp_found *found, fsdp_error *err)
+/* The recorded time and the file's must both say so. A file of another format may have been copied
+ * there, and speaks only against another single file. */
+static bool committed_after(const fsdp_found *found, const fsdp_leftovers *left)
 {
-    fsdp_buf names = {0};
-    fsdp_status st = fsdp_os_list(&names, found->saved.path, err);
-    fsdp_save_id id;
+    int64_t written = fsdp_nanoseconds(found->commit.st_mtim), last = left->last_write_ns;
 
-    for (const char *name = NULL; (name = fsdp_next_name(&names, name));)
-        if (fsdp_save_id_parse(&id, name, native_scheme()->marker_prefix, FSDP_TEMPORARY_ENDING))
-            found->saved.note = BEING_SAVED;
-    fsdp_buf_free(&names);
-    return st == FSDP_ERR_IO && access(found->saved.path, F_OK) != 0 ? FSDP_OK : st;
+    return found->saved.condition == FSDP_COMPLETE && found->commit.st_nlink > 0 &&
+           (fsdp_owns_directory(found->format) || !left->format) && written >= last &&
+           found->saved.time_ns > last + (written == last ? FSDP_FILE_TICK : 0);
 }
 
-static bool has_numbered_names(const fsdp_history *history)
+/* Looks and acts in one go, since the save may be writing. */
+static void reclaim_if_overtaken(fsdp_found *found, const fsdp_history *history, bool dry_run)
 {
-    for (size_t i = 0; i < history->count; i++)
-        if (is_candidate(&history->entries[i]) && history->entries[i].number >= 0)
-            return true;
-    return false;
+    fsdp_leftovers left;
+
+    found->is_being_saved = fsdp_leftovers_find(&left, found->saved.path);
+    for (size_t i = 0; found->is_being_saved && !found->is_reclaimed && i < history->count; i++)
+        found->is_reclaimed = committed_after(&history->entries[i], &left);
+    if (found->is_reclaimed && !dry_run)
+        found->is_reclaimed = fsdp_leftovers_reclaim(&left);
+    fsdp_leftovers_free(&left);
 }
 
-/* Whether it is among the last `keep` saves of a run whose steps went back: one that resumed from
- * an earlier step, or counts each epoch from 0. Old checkpoints that were converted out of order
- * look the same, and so stay until `keep` more have been saved. */
-static bool follows_rollback(const fsdp_history *history, const fsdp_found *found, size_t keep)
+/* Whether it is among the last `keep` saves of a run whose steps went back, where no save is marked
+ * as a trainer's. Old checkpoints that were converted out of order look the same, and so stay until
+ * `keep` more have been saved. */
+static bool may_follow_rollback(const fsdp_history *history, const fsdp_found *found, size_t keep)
 {
     bool went_back = false;
     size_t later = 0;
 
     for (const fsdp_found *f = history->entries; f < history->entries + history->count; f++) {
-        if (!is_candidate(f) || is_same_step(f, found) || (f->number < 0 && found->number >= 0))
+        if (!is_candidate(f) || f->saved.is_abandoned || is_same_step(f, found) ||
+            f->saved.has_optimizer != found->saved.has_optimizer ||
+            (f->number < 0 && found->number >= 0))
             continue;
         if (f->saved.time_ns < found->saved.time_ns)
             went_back |= f->saved.step > found->saved.step;
@@ -79,154 +69,137 @@ static bool follows_rollback(const fsdp_history *history, const fsdp_found *foun
     return went_back && later < keep;
 }
 
-/* Sets `removed` on those to remove, and `note` on the old ones that are spared. */
-static fsdp_status choose(fsdp_history *history, size_t keep, fsdp_error *err)
+static bool run_has_passed(const fsdp_history *history, const fsdp_found *abandoned)
 {
-    const fsdp_found *last_kept = NULL;
-    bool has_steps = false, has_numbers = has_numbered_names(history);
-    size_t kept = 0;
-    fsdp_status st = FSDP_OK;
+    for (const fsdp_found *f = history->entries; f < history->entries + history->count; f++)
+        if (is_candidate(f) && !f->saved.is_abandoned && f->saved.step >= abandoned->saved.step &&
+            fsdp_succeeds(f, abandoned))
+            return true;
+    return false;
+}
 
-    for (size_t i = history->count; st == FSDP_OK && i-- > 0;) {
-        fsdp_found *found = &history->entries[i];
+typedef struct {
+    fsdp_history *history;
+    size_t keep;
+    bool has_numbers, has_steps; /* in some candidate's name; recorded or in its name */
+} rules;
+
+/* Why one that is not among the newest stays, or NULL. */
+static const char *reason_to_spare(const rules *r, const fsdp_found *found)
+{
+    if (found->is_pinned)
+        return "a symbolic link leads to it";
+    if (!found->saved.has_step && r->has_steps)
+        return "it has no step to compare with the others'";
+    if (found->saved.is_abandoned && !run_has_passed(r->history, found))
+        return "the run went back, and has not passed its step yet";
+    if (!found->saved.is_abandoned && may_follow_rollback(r->history, found, r->keep))
+        return "it is one of the last saved, though others have higher steps";
+    return found->is_being_saved && !found->is_reclaimed ? FSDP_BEING_SAVED : NULL;
+}
+
+/* Among those with optimizer state, or those without: sets `removed` on the ones to remove, and
+ * `note` on the old ones that are spared. Returns the one to verify first, or NULL. */
+static fsdp_found *choose_among(const rules *r, bool has_optimizer)
+{
+    fsdp_found *last_kept = NULL;
+    bool removes = false;
+    size_t kept = 0;
+
+    for (size_t i = r->history->count; i-- > 0;) {
+        fsdp_found *found = &r->history->entries[i];
         fsdp_saved *saved = &found->saved;
 
-        if (!is_candidate(found)) {
-            saved->removed =
-                is_ours(found) && found->is_half_pruned && saved->condition == FSDP_INCOMPLETE;
-            if (saved->condition == FSDP_COMPLETE)
-                saved->note = found->is_link ? "it is a symbolic link" : "it is not in our format";
+        if (!is_candidate(found) || saved->has_optimizer != has_optimizer)
             continue;
-        }
-        if (has_numbers && found->number < 0) { /* such as "best", which takes no other's place */
+        saved->removed = false;
+        saved->note = NULL;
+        if (r->has_numbers && found->number < 0) { /* such as "best": it takes no other's place */
             saved->note = "its name has no step, unlike the others'";
-            continue;
-        }
-        has_steps |= saved->has_step;
-        if (last_kept && is_same_step(last_kept, found))
-            continue;
-        if (kept < keep) {
+        } else if (saved->is_abandoned ||
+                   (kept == r->keep && !(last_kept && is_same_step(last_kept, found)))) {
+            saved->note = reason_to_spare(r, found);
+            saved->removed = !saved->note;
+            removes |= saved->removed;
+        } else if (!last_kept || !is_same_step(last_kept, found)) {
             kept++;
             last_kept = found;
-            continue;
         }
-        if (found->is_pinned)
-            saved->note = "a symbolic link leads to it";
-        else if (!saved->has_step && has_steps)
-            saved->note = "it has no step to compare with the others'";
-        else if (follows_rollback(history, found, keep))
-            saved->note = "it is one of the last saved, though others have higher steps";
-        else if (found->is_directory)
-            st = spare_if_being_saved(found, err);
-        saved->removed = !saved->note;
     }
+    return removes && kept == 1 && !last_kept->is_verified ? last_kept : NULL;
+}
+
+/* Only damage to an entry is recorded: a load does not need the rest. */
+static fsdp_status check_report(const fsdp_report *report, const fsdp_checkpoint *checkpoint,
+                                bool dry_run, fsdp_error *why)
+{
+    const fsdp_finding *finding, *worst = NULL;
+
+    for (size_t i = 0; (finding = fsdp_report_finding(report, i)); i++)
+        if (finding->is_problem && (!worst || (finding->name && !worst->name)))
+            worst = finding;
+    if (worst && worst->name && !dry_run)
+        fsdp_record_damage(checkpoint, worst->message);
+    return worst ? fsdp_damaged(why, "%s", worst->message) : FSDP_OK;
+}
+
+static fsdp_status verify(fsdp_history *history, fsdp_found *found, bool dry_run, fsdp_error *err)
+{
+    fsdp_open_options options = {sizeof options, FSDP_OPEN_KEEP_UNREADABLE};
+    fsdp_report *report = NULL;
+    fsdp_checkpoint *checkpoint;
+    fsdp_error why;
+    fsdp_status st = fsdp_open(&checkpoint, found->saved.path, &options, &why);
+
+    if (st == FSDP_OK)
+        st = fsdp_verify(&report, checkpoint, NULL, &why);
+    if (st == FSDP_OK)
+        st = check_report(report, checkpoint, dry_run, &why);
+    fsdp_report_free(report);
+    fsdp_close(checkpoint);
+    found->is_verified = true;
+    if (st == FSDP_OK)
+        return FSDP_OK;
+    st = fsdp_found_set_fault(found, &history->arena, &why, err);
+    return st == FSDP_OK ? fsdp_history_choose_latest(history, err) : st;
+}
+
+static fsdp_status choose(fsdp_history *history, size_t keep, bool dry_run, fsdp_error *err)
+{
+    rules r = {history, keep};
+    fsdp_status st = FSDP_OK;
+    fsdp_found *single;
+
+    for (fsdp_found *f = history->entries; f < history->entries + history->count; f++) {
+        r.has_numbers |= is_candidate(f) && f->number >= 0;
+        if (f->saved.condition == FSDP_INCOMPLETE)
+            f->saved.removed = f->is_reclaimed || (is_ours(f) && f->is_half_pruned);
+        else if (f->saved.condition == FSDP_COMPLETE && !is_ours(f))
+            f->saved.note = f->is_link ? "it is a symbolic link" : "it is not in our format";
+    }
+    for (fsdp_found *f = history->entries; f < history->entries + history->count; f++)
+        r.has_steps |= is_candidate(f) && f->saved.has_step && (!r.has_numbers || f->number >= 0);
+    while (st == FSDP_OK &&
+           ((single = choose_among(&r, true)) || (single = choose_among(&r, false))))
+        st = verify(history, single, dry_run, err);
     return st;
 }
 
-static fsdp_status remove_file(const char *path, fsdp_error *err)
-{
-    if (unlink(path) != 0 && errno != ENOENT)
-        return fsdp_fail_errno(err, errno, "cannot remove %s", path);
-    return FSDP_OK;
-}
-
-static fsdp_status remove_in(const char *directory, const char *name, fsdp_error *err)
-{
-    fsdp_buf path = {0};
-    fsdp_status st;
-
-    fsdp_path_join(&path, directory, name);
-    st = path.failed ? fsdp_fail_memory(err) : remove_file(path.data, err);
-    fsdp_buf_free(&path);
-    return st;
-}
-
-static fsdp_status remove_save(const char *directory, const char *marker, const fsdp_save_id *id,
-                               const fsdp_buf *names, fsdp_error *err)
-{
-    fsdp_status st = fsdp_os_sync_directory(directory, err);
-    fsdp_save_id owner;
-
-    for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(names, name));)
-        if (native_scheme()->is_data_file(&owner, name) && strcmp(owner.text, id->text) == 0)
-            st = remove_in(directory, name, err);
-    if (st == FSDP_OK)
-        st = fsdp_os_sync_directory(directory, err);
-    return st == FSDP_OK ? remove_in(directory, marker, err) : st;
-}
-
-/* Step 3, for every renamed marker in the directory. */
-static fsdp_status sweep(const char *directory, fsdp_error *err)
-{
-    fsdp_buf names = {0};
-    fsdp_status st = fsdp_os_list(&names, directory, err);
-    fsdp_save_id id;
-
-    for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(&names, name));)
-        if (fsdp_save_id_parse(&id, name, native_scheme()->marker_prefix, FSDP_PRUNED_ENDING))
-            st = remove_save(directory, name, &id, &names, err);
-    fsdp_buf_free(&names);
-    if (st == FSDP_OK)
-        rmdir(directory);
-    return st == FSDP_ERR_IO && access(directory, F_OK) != 0 ? FSDP_OK : st;
-}
-
-/* Spares a checkpoint that a save has replaced since it was listed. */
-static bool spare_if_replaced(fsdp_found *found, const char *commit)
-{
-    struct stat now;
-
-    if (stat(commit, &now) != 0 || fsdp_same_version(&found->commit, &now))
-        return false;
-    found->saved.removed = false;
-    found->saved.note = "a save has just replaced it";
-    return true;
-}
-
-static fsdp_status withdraw_marker(fsdp_found *found, fsdp_error *err)
-{
-    fsdp_buf marker = {0}, renamed = {0};
-    fsdp_status st = FSDP_OK;
-
-    fsdp_path_join(&marker, found->saved.path, native_scheme()->marker);
-    fsdp_path_join(&renamed, found->saved.path, native_scheme()->marker_prefix);
-    fsdp_buf_printf(&renamed, "%s" FSDP_PRUNED_ENDING, found->id.text);
-    if (marker.failed || renamed.failed) {
-        st = fsdp_fail_memory(err);
-    } else if (!spare_if_replaced(found, marker.data)) {
-        st = fsdp_os_rename(marker.data, renamed.data, true, err);
-        if (st == FSDP_OK && spare_if_replaced(found, renamed.data))
-            st = fsdp_os_rename(renamed.data, marker.data, false, err);
-    }
-    fsdp_buf_free(&marker);
-    fsdp_buf_free(&renamed);
-    return st == FSDP_ERR_REPLACED ? FSDP_OK : st; /* another prune was quicker */
-}
-
-static fsdp_status remove_checkpoint(fsdp_found *found, fsdp_error *err)
-{
-    const char *path = found->saved.path;
-    fsdp_status st = FSDP_OK;
-
-    if (!found->is_directory)
-        return spare_if_replaced(found, path) ? FSDP_OK : remove_file(path, err);
-    if (found->saved.condition == FSDP_COMPLETE)
-        st = withdraw_marker(found, err);
-    return st == FSDP_OK && found->saved.removed ? sweep(path, err) : st;
-}
-
-static fsdp_status remove_chosen(fsdp_history *history, const char *root, fsdp_error *err)
+/* An abandoned step goes first, while the saves that show it to be one are still there. */
+static fsdp_status remove_chosen(fsdp_history *history, fsdp_error *err)
 {
     fsdp_found *end = history->entries + history->count;
-    fsdp_status st = fsdp_os_sync_directory(root, err);
+    fsdp_status st = fsdp_os_sync_directory(history->root, err);
 
     for (const fsdp_found *found = history->entries; st == FSDP_OK && found < end; found++)
         if (is_candidate(found) && found->is_directory && !found->saved.removed)
             st = fsdp_os_sync_directory(found->saved.path, err);
-    for (fsdp_found *found = history->entries; st == FSDP_OK && found < end; found++)
-        if (found->saved.removed)
-            st = remove_checkpoint(found, err);
-    return st;
+    for (int abandoned = 1; abandoned >= 0; abandoned--)
+        for (fsdp_found *found = history->entries; st == FSDP_OK && found < end; found++)
+            if (found->saved.removed && found->saved.is_abandoned == abandoned &&
+                (is_candidate(found) || found->is_half_pruned))
+                st = fsdp_remove_checkpoint(found, history->root, err);
+    return st == FSDP_OK ? fsdp_finish_removals(history->root, err) : st;
 }
 
 fsdp_status fsdp_prune(fsdp_history **out, const char *root, size_t keep,
@@ -235,15 +208,18 @@ fsdp_status fsdp_prune(fsdp_history **out, const char *root, size_t keep,
     fsdp_history *history = NULL;
     fsdp_prune_options opts;
     fsdp_status st = fsdp_import_options(&opts, sizeof opts, options, FSDP_PRUNE_DRY_RUN, err);
+    bool dry_run = st == FSDP_OK && (opts.flags & FSDP_PRUNE_DRY_RUN);
 
     if (st == FSDP_OK && keep == 0)
         st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "at least 1 checkpoint must be kept");
     if (st == FSDP_OK)
-        st = fsdp_list_checkpoints(&history, root, err);
+        st = fsdp_history_read(&history, root, true, err);
+    for (size_t i = 0; st == FSDP_OK && i < history->count; i++)
+        reclaim_if_overtaken(&history->entries[i], history, dry_run);
     if (st == FSDP_OK)
-        st = choose(history, keep, err);
-    if (st == FSDP_OK && !(opts.flags & FSDP_PRUNE_DRY_RUN))
-        st = remove_chosen(history, root, err);
+        st = choose(history, keep, dry_run, err);
+    if (st == FSDP_OK && !dry_run)
+        st = remove_chosen(history, err);
     if (out)
         *out = st == FSDP_OK ? history : NULL;
     if (!out || st != FSDP_OK)

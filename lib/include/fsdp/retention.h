@@ -10,7 +10,7 @@ typedef struct fsdp_history fsdp_history;
 typedef enum fsdp_condition {
     FSDP_COMPLETE = 0,   /* committed, with all its files; only fsdp_verify() reads the data */
     FSDP_INCOMPLETE = 1, /* not committed: its save is still running, or was killed */
-    FSDP_DAMAGED = 2,    /* its metadata is corrupt, or a file is missing or cut short */
+    FSDP_DAMAGED = 2,    /* a file is missing or cut short, or it has been found corrupt */
     FSDP_UNREADABLE = 3  /* perhaps sound: a newer version, or the system refused to read it */
 } fsdp_condition;
 
@@ -29,6 +29,10 @@ typedef struct fsdp_saved {
     uint64_t bytes;    /* of the file, or of the files in the directory */
     size_t world_size; /* 0 if not known */
     const char *note;  /* why it is not complete, or why fsdp_prune() spared it; or NULL */
+    /* If it is newer than the latest, a sentence that says why that passes over it; or NULL. */
+    const char *warning;
+    bool has_optimizer;
+    bool is_abandoned; /* a trainer has saved a lower step since: the run went back */
 } fsdp_saved;
 
 /* Lists the checkpoints of any format that lie directly in `root`, oldest first: those without a
@@ -40,8 +44,16 @@ FSDP_API void fsdp_history_free(fsdp_history *history);
 /* NULL past the end. */
 FSDP_API const fsdp_saved *fsdp_history_entry(const fsdp_history *history, size_t index);
 
-/* The newest complete HDF5 or DCP checkpoint, since those formats record that a save has finished.
- * If there is none, the newest of another format that has a step; or else NULL. */
+/* The checkpoint to resume from: the complete one of the highest step. Those with optimizer state
+ * come first, then those that are not abandoned, then HDF5 and DCP, which record that a save has
+ * finished. Show the user each entry's `warning`.
+ *
+ * *out is NULL with FSDP_OK only if there is no checkpoint, so that the run is new. If all are
+ * damaged, or one that may be the latest is unreadable, the call fails with the cause. */
+FSDP_API fsdp_status fsdp_history_find_latest(const fsdp_saved **out, const fsdp_history *history,
+                                              fsdp_error *err);
+
+/* The same choice among the complete ones, for display. NULL does not mean that the run is new. */
 FSDP_API const fsdp_saved *fsdp_history_latest(const fsdp_history *history);
 
 #define FSDP_PRUNE_DRY_RUN UINT64_C(1) /* say what would be removed, and change nothing */
@@ -52,12 +64,14 @@ typedef struct fsdp_prune_options {
 } fsdp_prune_options;
 
 /* Removes complete checkpoints of the native format but for the newest `keep`, at least 1. Those of
- * one step count as one. `out` may be NULL; it lists what was there before.
+ * one step count as one, and those without optimizer state count apart. Before it leaves only one,
+ * it verifies that one. It also removes a killed save, once a checkpoint has committed after its
+ * last write. `out` may be NULL; it lists what was there before, with the hidden files of saves.
  *
- * It spares what is not complete, what a save may be writing to, a "best" among numbered names,
- * the last `keep` saves of a run that went back to an earlier step, a symbolic link in the root
- * and what that leads to, and every file that this library did not write. A checkpoint stops being
- * complete before it loses any data, and the next call finishes a removal that was cut short. */
+ * It spares what is damaged, what a save may be writing to, a "best" among numbered names, an
+ * abandoned step that the run has not passed, a symbolic link in the root and what that leads to,
+ * and every file that this library did not write. A checkpoint stops being complete before it loses
+ * any data, and the next call finishes a removal that was cut short. */
 FSDP_API fsdp_status fsdp_prune(fsdp_history **out, const char *root, size_t keep,
                                 const fsdp_prune_options *options, fsdp_error *err);
 

@@ -193,6 +193,9 @@ class Saved(Structure):
         ("bytes", c_uint64),
         ("world_size", c_size_t),
         ("note", c_char_p),
+        ("warning", c_char_p),
+        ("has_optimizer", c_bool),
+        ("is_abandoned", c_bool),
     ]
 
 
@@ -268,7 +271,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "list_checkpoints": (c_int, _P, c_char_p, _P),
     "prune": (c_int, _P, c_char_p, c_size_t, _P, _P),
     "history_entry": (POINTER(Saved), _P, c_size_t),
-    "history_latest": (POINTER(Saved), _P),
+    "history_find_latest": (c_int, _P, _P, _P),
     "history_free": (None, _P),
 }
 

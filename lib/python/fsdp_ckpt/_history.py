@@ -10,6 +10,7 @@ from . import _abi
 from ._abi import lib
 from ._calls import Handle, Path, call, decode, encode_path
 from ._errors import ArgumentError, NotFoundError
+from ._report import warn
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Saved:
     bytes: int
     world_size: int | None
     note: str | None
+    has_optimizer: bool = False
+    abandoned: bool = False
+    """A trainer has saved a lower step since: the run went back."""
 
 
 def _read(entry: _abi.Saved) -> Saved:
@@ -35,6 +39,8 @@ def _read(entry: _abi.Saved) -> Saved:
         entry.bytes,
         entry.world_size or None,
         decode(entry.note) if entry.note else None,
+        entry.has_optimizer,
+        entry.is_abandoned,
     )
 
 
@@ -56,23 +62,36 @@ def list_checkpoints(root: Path) -> list[Saved]:
 
 
 def latest(root: Path) -> pathlib.Path | None:
-    """The newest complete checkpoint in `root`. None if there is none, or no such directory."""
+    """The checkpoint in `root` to resume from, with a warning for each newer one that it is not.
+
+    None means that there is no checkpoint, or no such directory. If all are damaged, or one that
+    may be the latest cannot be read, it raises.
+    """
     try:
         history = _list(root)
     except NotFoundError:
         return None
-    entry = lib.fsdp_history_latest(history)
-    return _read(entry.contents).path if entry else None
+    found = ctypes.POINTER(_abi.Saved)()
+    call(lib.fsdp_history_find_latest, ctypes.byref(found), history)
+    for entry in _entries(history):
+        saved = _read(entry)
+        # A killed save is routine. In another format it may be a checkpoint that has lost a file.
+        if entry.warning and (saved.condition, saved.format) != ("incomplete", "hdf5"):
+            warn(decode(entry.warning))
+    return _read(found.contents).path if found else None
 
 
 def prune(root: Path, keep: int, *, dry_run: bool = False) -> list[Saved]:
     """Removes complete native checkpoints but for the newest `keep`, and returns the removed ones.
 
-    Call it on one rank.
+    Those without optimizer state count apart. Killed saves go too. Call it on one rank.
     """
     if keep < 1:
         raise ArgumentError(f"keep must be at least 1, not {keep}")
     history = Handle(lib.fsdp_history_free)
     options = _abi.PruneOptions(flags=_abi.PRUNE_DRY_RUN * bool(dry_run))
     call(lib.fsdp_prune, history.out, encode_path(root), min(keep, 2**63), ctypes.byref(options))
+    for saved in (_read(entry) for entry in _entries(history) if entry.warning):
+        if saved.condition in ("damaged", "unreadable"):
+            warn(f"{saved.path} is {saved.condition}, and does not count as kept: {saved.note}")
     return [_read(entry) for entry in _entries(history) if entry.removed]
