@@ -18,6 +18,14 @@ void fsdp_source_note(fsdp_source *source, fsdp_finding_type type, const fsdp_no
     fsdp_buf_free(&text);
 }
 
+void fsdp_note_lost_rank(fsdp_source *source, const fsdp_node *subtree, const char *cause)
+{
+    fsdp_source_note(source, FSDP_FOUND_DAMAGE, subtree,
+                     "%s; entries that only that rank had are lost, and what is not sharded is as "
+                     "the other ranks have it",
+                     cause);
+}
+
 void fsdp_note_if_numbered(fsdp_source *source)
 {
     const char *name = fsdp_path_base(source->path);

@@ -89,13 +89,14 @@ static fsdp_status open_source(fsdp_source *source, const char *path, const fsdp
                                const fsdp_buf *index, const fsdp_open_options *options,
                                fsdp_error *err)
 {
+    fsdp_error spare; /* a format may read its own errors, to keep them in unreadable nodes */
     fsdp_status st;
 
     source->salvages = options->flags & FSDP_OPEN_SALVAGE;
     source->path = fsdp_arena_string(&source->catalog.arena, path);
     st = source->path ? fsdp_files_new(&source->files, false, err) : fsdp_fail_memory(err);
     if (st == FSDP_OK)
-        st = format->open(source, index, err);
+        st = format->open(source, index, err ? err : &spare);
     if (st == FSDP_OK && options->flat_layout)
         st = fsdp_apply_flat_layout(source, options->flat_layout, err);
     if (st != FSDP_OK)
