@@ -257,4 +257,5 @@ const fsdp_format fsdp_hdf5_format = {.name = "hdf5",
                                       .create = fsdp_h5_create,
                                       .endings = (const char *const[]){".h5", ".hdf5", NULL},
                                       .scheme = &scheme,
-                                      .compresses = true};
+                                      .compresses = true,
+                                      .keeps_ranks = true};
