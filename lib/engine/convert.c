@@ -4,6 +4,7 @@
 #include "engine/adapt.h"
 #include "engine/commit.h"
 #include "engine/guard.h"
+#include "engine/leftovers.h"
 #include "engine/open.h"
 #include "engine/recognise.h"
 #include "engine/recut.h"
@@ -314,6 +315,8 @@ static fsdp_status begin_commit(conversion *c)
         st = c->format->check_output(&c->team.report, c->path, overwrite, &group->err);
     if (group->rank == 0 && st == FSDP_OK)
         st = fsdp_commit_begin(&c->commit, c->path, c->scheme, overwrite, &group->err);
+    if (group->rank == 0 && st == FSDP_OK)
+        fsdp_make_room(&c->commit, &c->source->catalog);
     if (st != FSDP_OK)
         clear_away(c);
     fsdp_buf_add(&id, c->commit.id.text, FSDP_SAVE_ID_SIZE);
