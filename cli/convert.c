@@ -68,18 +68,29 @@ static bool name_findings(const fsdp_report *report)
     return omits;
 }
 
-static void print_report(const arguments *args, const fsdp_report *report)
+static size_t count_lost(const fsdp_report *losses)
+{
+    return losses ? fsdp_report_summary(losses)->problems : 0;
+}
+
+/* `losses` is NULL without --salvage. */
+static void print_report(const arguments *args, const fsdp_report *report,
+                         const fsdp_report *losses)
 {
     const fsdp_summary *summary = fsdp_report_summary(report);
     bool omits = name_findings(report);
     emitter json = {0};
     char *line;
 
+    for (size_t i = 0; i < count_lost(losses); i++)
+        complain("%s", fsdp_report_finding(losses, i)->message);
     if (args->json) {
         emit_open(&json, NULL, '{', JSON_LINES);
         emit_string(&json, "output", args->operands[1]);
         emit_fingerprint(&json, "fingerprint", summary->has_fingerprint, summary->fingerprint);
         emit_report(&json, report, NULL);
+        if (losses)
+            emit_findings(&json, "lost", losses, true);
         emit_close(&json, '}');
         return;
     }
@@ -89,6 +100,8 @@ static void print_report(const arguments *args, const fsdp_report *report)
         extend(&line, " in %s", show_some(args->world_size, "shard").text);
     if (omits)
         extend(&line, ", less what is left out above");
+    if (count_lost(losses) > 0)
+        extend(&line, ", INCOMPLETE for the damage named above");
     say("wrote %s: %s, fingerprint %016" PRIx64, args->operands[1], line, summary->fingerprint);
     free(line);
 }
@@ -110,16 +123,22 @@ int convert(const arguments *args)
                                   .max_shard_size = args->max_shard_size,
                                   .assets = args->assets};
     fsdp_checkpoint *input;
-    fsdp_report *report = NULL;
+    fsdp_report *report = NULL, *losses = NULL;
     fsdp_error err;
     fsdp_status st;
+    int status;
 
     if (args->compress && strcmp(args->compress, "zstd") == 0)
         options.compression = FSDP_COMPRESS_ZSTD;
     else if (args->compress && strcmp(args->compress, "none") != 0)
         return trouble(args, "--compress needs none or zstd, not '%s'", args->compress);
-    st = open_input(&input, args, 0, 0, &err);
+    st = open_input(&input, args, 0, args->salvage ? FSDP_OPEN_SALVAGE : 0, &err);
     catch_interrupts();
+    if (st == FSDP_OK && args->salvage) {
+        start_progress(&bar, args, "checking");
+        st = fsdp_salvage(&losses, input, &bar.resources, &err);
+        end_progress(&bar);
+    }
     start_progress(&bar, args, "writing");
     if (st == FSDP_OK && args->world_size > 0)
         st = fsdp_reshard(&report, input, args->operands[1], args->world_size, &options, &err);
@@ -127,12 +146,14 @@ int convert(const arguments *args)
         st = fsdp_merge(&report, input, args->operands[1], &options, &err);
     end_progress(&bar);
     fsdp_close(input);
+    status = count_lost(losses) > 0 ? EXIT_TROUBLE : EXIT_FINE;
     if (st != FSDP_OK)
-        return job_failed(
+        status = job_failed(
             args, &err,
             st == FSDP_ERR_EXISTS && force_would_help(args) ? "; pass --force to replace it" : "");
-    if (has_voice(args))
-        print_report(args, report);
+    else if (has_voice(args))
+        print_report(args, report, losses);
     fsdp_report_free(report);
-    return EXIT_FINE;
+    fsdp_report_free(losses);
+    return status;
 }

@@ -85,7 +85,7 @@ void emit_finding(emitter *json, const fsdp_finding *finding)
     emit_close(json, '}');
 }
 
-static void emit_findings(emitter *json, const char *key, const fsdp_report *report, bool problems)
+void emit_findings(emitter *json, const char *key, const fsdp_report *report, bool problems)
 {
     const fsdp_finding *finding;
 

@@ -23,6 +23,9 @@ int job_failed(const arguments *args, const fsdp_error *err, const char *advice)
 /* Prints a finding as an item of an array. */
 void emit_finding(emitter *json, const fsdp_finding *finding);
 
+/* Prints the report's problems, or its other findings, as an array. */
+void emit_findings(emitter *json, const char *key, const fsdp_report *report, bool problems);
+
 /* Prints the members that all reports have, with the problems under `problems_key` unless that is
  * NULL. A NULL report is one of nothing. */
 void emit_report(emitter *json, const fsdp_report *report, const char *problems_key);

@@ -13,5 +13,6 @@ const command merge_command = {
         "  fsdp-ckpt merge step-1000 full.pt\n"
         "  fsdp-ckpt merge step-1000 my-model --format hf --dtype bf16 --assets base-model\n"
         "  fsdp-ckpt merge step-1000 model.safetensors --select model --clean-names\n"
-        "  fsdp-ckpt merge step-1000 lora.safetensors --select model --include '*lora_*'",
+        "  fsdp-ckpt merge step-1000 lora.safetensors --select model --include '*lora_*'\n"
+        "  fsdp-ckpt merge damaged rest.h5 --salvage",
     .run = convert};

@@ -2,6 +2,7 @@
 
 #include "core/gather.h"
 
+#include <errno.h>
 #include <stdio.h>
 
 void fsdp_damage_blame(fsdp_error *err, const fsdp_source *source, const fsdp_damage *damage)
@@ -27,6 +28,16 @@ typedef struct {
     fsdp_block_crcs *crcs; /* if one read is all of the fetch */
 } piece_reader;
 
+/* A salvage reads on past a bad sector too, but no other failure of the system. */
+static bool is_damage(const fsdp_source *source, fsdp_status st, const fsdp_error *err)
+{
+    char text[128];
+
+    return st == FSDP_ERR_DAMAGED ||
+           (st == FSDP_ERR_IO && source->salvages &&
+            fsdp_ends_with(err->message, strerror_r(EIO, text, sizeof text)));
+}
+
 static fsdp_status read_piece(void *context, uint64_t offset, size_t size, void *data,
                               fsdp_error *err)
 {
@@ -51,7 +62,7 @@ static fsdp_status read_piece(void *context, uint64_t offset, size_t size, void 
             from->crcs->are_known = st == FSDP_OK && request.has_block_crcs;
         if (st == FSDP_OK)
             break;
-        if (st != FSDP_ERR_DAMAGED || !f->on_damage) {
+        if (!f->on_damage || !is_damage(f->source, st, err)) {
             fsdp_damage_blame(err, f->source, &damage);
             return st;
         }

@@ -19,15 +19,18 @@ def view(offset, shape, strides):
     return call("torch._utils._rebuild_tensor_v2", storage, offset, shape, strides, False, {})
 
 
-def test_an_entry_read_only_in_part_is_unchecked_except_by_verify(cli):
+def test_an_entry_read_only_in_part_is_checked(cli):
     save({"base": BASE, "few": view(10, (5,), (1,)), "most": view(7, (99_000,), (1,))}, "in.pt")
-    assert cli.json("merge", "in.pt", "few.h5", "--include", "few")["unchecked_bytes"] == 20
+    assert cli.json("merge", "in.pt", "few.h5", "--include", "few")["unchecked_bytes"] == 0
     assert cli.json("merge", "in.pt", "most.h5", "--include", "most")["unchecked_bytes"] == 0
     assert cli.json("verify", "in.pt", "--include", "few")["unchecked_bytes"] == 0
     for element in (0, 50_000, 99_999):
         shutil.copy("in.pt", "bad.pt")
         flip("bad.pt", find("in.pt", BASE) + 4 * element)
         assert "checksum" in cli.refuses("merge", "bad.pt", "out.h5", "--include", "most")
+        assert "checksum" in cli.refuses("merge", "bad.pt", "out.h5", "--include", "few")
+        assert "checksum" in cli.refuses("inspect", "bad.pt", "--stats", "--include", "few")
+        assert "checksum" in cli.refuses("diff", "in.pt", "bad.pt", "--include", "few")
         assert "tensor 'few'" in cli("verify", "bad.pt", "--include", "few", status=1).stdout
 
 
