@@ -319,13 +319,15 @@ static fsdp_status transfer(fsdp_group *g, size_t peer, const void *from, void *
 {
     fsdp_comm *comm = g->comm;
     fsdp_status *lost = &comm->lost[peer];
+    /* Rank 0 gives up first, so that the others still wait to hear why. */
+    double timeout = g->rank == 0 ? g->timeout : 2 * g->timeout;
 
     *err = (fsdp_error){.message = "the transport failed"};
     if (*lost == FSDP_OK)
-        *lost = from ? comm->ops.send(comm->context, peer, from, size, 2 * g->timeout, err)
-                     : comm->ops.receive(comm->context, peer, to, size, 2 * g->timeout, err);
+        *lost = from ? comm->ops.send(comm->context, peer, from, size, timeout, err)
+                     : comm->ops.receive(comm->context, peer, to, size, timeout, err);
     if (*lost == FSDP_ERR_TIMEOUT)
-        return fsdp_fail(err, *lost, "rank %zu did not answer within %g s", peer, 2 * g->timeout);
+        return fsdp_fail(err, *lost, "rank %zu did not answer within %g s", peer, timeout);
     err->status = *lost;
     if (*lost != FSDP_OK)
         fsdp_error_prefix(err, "talking to rank %zu", peer);
