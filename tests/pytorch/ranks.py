@@ -11,6 +11,7 @@ import warnings
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 
 SECONDS = 120
@@ -23,6 +24,7 @@ def _rank_main(function, rank, count, listener, results):
     host, port = listener.getsockname()
     # Rank 0 hosts the store, as it does without torchrun.
     options = {"master_listen_fd": listener.fileno()} if rank == 0 else {}
+    options["use_libuv"] = torch.__version__ >= "2.7"  # before that, its server takes no socket
     store = dist.TCPStore(host, port, count, rank == 0, timeout, **options)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
     dist.barrier()
