@@ -14,18 +14,19 @@ from ranks import run
 
 import fsdp_ckpt
 from fsdp_ckpt import PerRank
+from fsdp_ckpt._ranks import _identity
 
 
-def our_keys():
+def count_keys():
     dist.barrier()
-    keys = dist.distributed_c10d._get_default_store().list_keys()
+    count = dist.distributed_c10d._get_default_store().num_keys()
     dist.barrier()
-    return [key for key in keys if "fsdp-ckpt" in key]
+    return count
 
 
 def test_absent_and_disagreeing_ranks_are_named_and_the_next_save_works():
     def ranks(rank):
-        state = {"w": torch.ones(3), "step": 1}
+        state, keys = {"w": torch.ones(3), "step": 1}, count_keys()
         fsdp_ckpt.save("before", state)
         if rank == 0:
             with pytest.raises(fsdp_ckpt.RankTimeoutError, match="ranks 1, 2, 3 did not answer"):
@@ -47,7 +48,7 @@ def test_absent_and_disagreeing_ranks_are_named_and_the_next_save_works():
             fsdp_ckpt.save("before", state)
         fsdp_ckpt.async_save("after", state).result()
         fsdp_ckpt.load("after", state)
-        assert our_keys() == []
+        assert count_keys() == keys
         fsdp_ckpt.save("last", state)  # after which rank 0 exits at once, and the store with it
 
     run(4, ranks)
@@ -60,7 +61,8 @@ def test_a_file_store_serves_even_with_a_dead_rank_s_call_left_in_it():
         dist.init_process_group("gloo", f"file://{Path.cwd()}/store", rank=rank, world_size=3)
         if rank == 0:
             hello = json.dumps({"value": ["load()", None], "reply": "nobody"})
-            dist.distributed_c10d._get_default_store().set("fsdp-ckpt/main/1", hello)
+            key = f"fsdp-ckpt/main/{_identity(dist, dist.group.WORLD)}/1"
+            dist.distributed_c10d._get_default_store().set(key, hello)
         dist.barrier()
         time.sleep([0.1, 0.3, 0][rank])  # so rank 0 finds the dead call and a live one
         fsdp_ckpt.save("ckpt", {"mine": PerRank(rank)})

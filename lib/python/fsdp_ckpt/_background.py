@@ -1,6 +1,6 @@
 """Saving while training goes on."""
 
-import atexit
+import contextlib
 import ctypes
 import os
 import sys
@@ -8,11 +8,13 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import _abi
+from . import _abi, _signals
 from ._abi import lib
-from ._calls import Handle, Job, Path, Progress, call, shielded
+from ._calls import Handle, Job, Path, Progress, call
 from ._errors import ArgumentError, CancelledError, Error, from_status
-from ._ranks import DEFAULT_TIMEOUT, Link, Session, session, team_of
+from ._exit import LastTask
+from ._lazy import Guard
+from ._ranks import DEFAULT_TIMEOUT, Link, Session, Team, session, team_of
 from ._report import Report, read_report, warn_about
 from ._save import Compression, Mode, Request, Saving
 from ._selection import Globs
@@ -35,17 +37,18 @@ class _Saver(Handle):
 class Pending:
     """A save in flight. It commits by itself, and neither method needs the other ranks to call."""
 
-    def __init__(self, ranks: Session, saving: Saving, lazy: bool) -> None:
+    def __init__(self, ranks: Session, saving: Saving, guard: Guard) -> None:
         self._ranks: Session | None = ranks
         self._path, self._job = os.fsdecode(saving.path), saving.job
         self._memory: Saving | None = saving
+        self._guard = guard
         self._outcome: Report | Error = Report()
         self._was_heard = False
         # Two, so that a thread in result() does not hold up the trainer's next step.
         self._staging, self._ending = threading.RLock(), threading.RLock()
-        self._owner = os.getpid()
+        self._owner, self._trainer = os.getpid(), threading.current_thread()
         self._unhook: Callable[[], None] = lambda: None
-        if lazy and "torch" in sys.modules:
+        if guard.versions:
             from ._torch import optimizers
 
             self._unhook = optimizers.before_every_step(self.wait_staged)
@@ -53,9 +56,11 @@ class Pending:
 
     def wait_staged(self) -> None:
         """Returns once parameters and optimizer state may change again."""
-        if (memory := self._memory) and os.getpid() == self._owner:
-            memory.state.follow_stream()
-            self._stage()
+        if (self._memory or self._guard.versions) and os.getpid() == self._owner:
+            with _signals.deferred(), self._guard.idling():
+                if memory := self._memory:
+                    memory.state.follow_stream()
+                self._stage()
 
     def _stage(self) -> None:
         """On a GPU, the stream that was last followed waits: the trainer's, on any thread."""
@@ -68,33 +73,36 @@ class Pending:
         """Waits for the end of the save, and keeps its outcome for result()."""
         if os.getpid() != self._owner:
             raise ArgumentError("only the process that started a save can wait for it")
-        self._stage()
-        with self._ending:
-            ranks = self._ranks
-        if ranks:
-            shielded(self._end, [])  # an interruption must not lose the outcome
-            if isinstance(self._outcome, Report) and ranks.rank == 0:
-                warn_about(self._outcome)
+        with _signals.deferred():
+            if threading.current_thread() is self._trainer:
+                self._guard.is_idle.set()
+            self._stage()
+            with self._ending:
+                ranks, self._ranks = self._ranks, None
+                if ranks:
+                    self._end(ranks)
+        if ranks and ranks.rank == 0 and isinstance(self._outcome, Report):
+            warn_about(self._outcome)
 
-    def _end(self) -> None:
-        with self._ending:
-            ranks, self._ranks = self._ranks, None
-            if not ranks:
-                return
-            self._unhook()
-            handle, channel = Handle(lib.fsdp_report_free), ranks.link.channel.further
-            try:
+    def _end(self, ranks: Session) -> None:
+        handle = Handle(lib.fsdp_report_free)
+        channel = ranks.link.channel and ranks.link.channel.further
+        try:
+            with channel.explaining() if channel else contextlib.nullcontext():
                 call(lib.fsdp_saver_wait, handle.out, ranks.link.saver)
-            except Error as error:
-                self._outcome = error.with_traceback(None)
+        except Error as error:
+            self._outcome = self._guard.explain(error) or error.with_traceback(None)
+            if not self._guard.has_failed:
                 error.__cause__ = next(iter(self._job.failures), None)
-                if channel:
-                    channel.abandon()
-                return
+            if channel:
+                channel.abandon()
+        else:
             self._outcome = read_report(handle) if handle.is_set() else Report()
             self._hear()
             if channel:
                 channel.flush(ranks.timeout)
+        self._guard.close()
+        self._unhook()
 
     def _hear(self) -> None:
         self._was_heard = True
@@ -129,13 +137,55 @@ def wait_all_staged() -> None:
         pending.wait_staged()
 
 
-@atexit.register
-def _finish_before_exit() -> None:
+def _finish_all() -> bool:
+    """Waits for the saves in flight. False if there was a failure that nobody has seen."""
+    failures = []
     for pending in list(_UNHEARD):
         try:
             pending._raise_unheard("")
         except Error as error:
-            print(f"fsdp_ckpt: {error}", file=sys.stderr)
+            failures.append(error)
+    for failure in failures:
+        with contextlib.suppress(OSError, ValueError):  # the status matters more
+            print(f"fsdp_ckpt: {failure}", file=sys.stderr, flush=True)
+    return not failures
+
+
+_AT_EXIT = LastTask(_finish_all)
+
+
+def _start(
+    team: Team, ranks: Session, request: Request, state: Any, lazy: bool, pool_size: int | None
+) -> Pending:
+    link = ranks.link
+    guard = Guard(link, ranks.rank, ranks.timeout)
+
+    def prepare() -> None:
+        previous, team.pending = team.pending, None
+        if previous:
+            previous._raise_unheard(", so this save was not started")
+        if pool_size is not None and pool_size < 1:
+            raise ArgumentError(f"pool_size must be at least 1 byte, not {pool_size}")
+        if not link.saver or link.saver.settings != (lazy, pool_size):
+            link.saver = None  # two pools might not fit
+            link.saver = _Saver(link, lazy, pool_size)
+
+    if lazy:
+        request.progress = guard.before(request.progress)
+    saving = Saving(ranks, request, state, prepare, guard.watch if lazy else lambda tree: None)
+    pending = Pending(ranks, saving, guard)
+    try:
+        ranks.run(Job(), lib.fsdp_saver_start, link.saver, *saving.arguments())
+        if not lazy:
+            pending.wait_staged()
+    except BaseException:
+        # An interrupted start may have got as far as its thread.
+        saving.job.failures.append(CancelledError())
+        pending._hear()
+        pending._settle()
+        raise
+    team.pending = pending
+    return pending
 
 
 def async_save(
@@ -158,7 +208,8 @@ def async_save(
     """Collective. Starts a save(), and returns once the state is copied.
 
     With `lazy`, it returns before parameters and optimizer state are copied, and the next step of
-    any optimizer waits for that. `pool_size` limits the bytes kept for copies.
+    any optimizer waits for that; any other write to them until then fails the save.
+    `pool_size` limits the bytes kept for copies.
 
     It first waits for the previous one. If that failed and its result() was never asked for, it
     raises that failure and starts nothing.
@@ -168,30 +219,13 @@ def async_save(
         path, mode, compress, overwrite, check_replicas, include, exclude, progress, threads
     )
     what = f"async_save(lazy={lazy}, pool_size={pool_size})"
-    with session(team, what, timeout, goes_on=True) as ranks:
-        link = ranks.link
-
-        def prepare() -> None:
-            previous, team.pending = team.pending, None
-            if previous:
-                previous._raise_unheard(", so this save was not started")
-            if pool_size is not None and pool_size < 1:
-                raise ArgumentError(f"pool_size must be at least 1 byte, not {pool_size}")
-            if not link.saver or link.saver.settings != (bool(lazy), pool_size):
-                link.saver = None  # two pools might not fit
-                link.saver = _Saver(link, bool(lazy), pool_size)
-
-        saving = Saving(ranks, request, state, prepare)
-        pending = Pending(ranks, saving, lazy)
-        try:
-            ranks.run(Job(), lib.fsdp_saver_start, link.saver, *saving.arguments())
-        except BaseException:
-            # An interrupted start may have got as far as its thread.
-            saving.job.failures.append(CancelledError())
-            pending._settle()
-            pending._hear()
-            raise
-        team.pending = pending
-        if not lazy:
+    pending = None
+    try:
+        with session(team, what, timeout, path=path, goes_on=True) as ranks:
+            pending = _start(team, ranks, request, state, bool(lazy), pool_size)
+            _AT_EXIT.renew()
+    except BaseException:
+        if pending:  # it goes on, but a caller who has no Pending cannot wait for its copies
             pending.wait_staged()
+        raise
     return pending

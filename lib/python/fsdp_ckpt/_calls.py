@@ -2,13 +2,12 @@
 
 import ctypes
 import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _abi
-from ._errors import ArgumentError, from_status
+from . import _abi, _signals
+from ._errors import ArgumentError, Error, from_status
 
 Path = str | os.PathLike[str]
 Progress = Callable[[int, int], object]
@@ -29,7 +28,7 @@ def encode_path(path: Path) -> bytes:
     if not isinstance(path, str | bytes | os.PathLike):
         raise ArgumentError(f"the first argument must be a path, not a {type(path).__name__}")
     encoded = os.fsencode(path)
-    if b"\0" in encoded or b"://" in encoded:
+    if b"\0" in encoded:
         raise ArgumentError(f"{path!r} is not a path in a mounted filesystem")
     return encoded
 
@@ -68,50 +67,17 @@ class Handle:
 def _watch(progress: Progress | None, failures: list[BaseException]) -> Any:
     def report(context: int, done: int, total: int) -> bool:
         try:
-            if progress and not failures:
+            if progress and not failures and not _signals.is_interrupted():
                 progress(done, total)
         except BaseException as error:
             failures.append(error)
-        return not failures
+        return not failures and not _signals.is_interrupted()
 
     return _abi.ProgressFn(report)
 
 
-def shielded(work: Callable[[], None], failures: list[BaseException]) -> None:
-    """Runs `work` to its end, and then raises the first of `failures`, to which it adds.
-
-    Python runs signal handlers on the main thread, at the start of any function. In a callback from
-    C, their exception would be lost and the callback's result undefined. So the work runs on
-    another thread, and an exception in the waiting one is held back.
-    """
-    ended = threading.Event()
-
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            failures.append(error)
-        ended.set()
-
-    main = threading.main_thread()
-    if threading.current_thread() is main and main.is_alive():
-        threading.Thread(target=run, name="fsdp-ckpt").start()
-    else:
-        run()
-    while not ended.is_set():
-        try:
-            ended.wait()
-        except BaseException as error:
-            failures.append(error)
-    if failures:
-        try:
-            raise failures[0]
-        finally:
-            failures.clear()  # or its traceback would keep the tensors in a cycle
-
-
 class Job:
-    """A long call. It reports its progress, and stops at an exception there or from a signal."""
+    """A long call. It reports its progress, and stops at an exception there or at Ctrl-C."""
 
     def __init__(self, progress: Progress | None = None, threads: int | None = None) -> None:
         if threads is not None and threads < 1:
@@ -122,4 +88,12 @@ class Job:
         )
 
     def run(self, function: Callable[..., int], *arguments: Any) -> None:
-        shielded(lambda: call(function, *arguments), self.failures)
+        # A handler's exception in a callback from C would be lost, and the result undefined.
+        with _signals.deferred():
+            try:
+                call(function, *arguments)
+            except Error:
+                if not self.failures:
+                    raise
+            if self.failures:
+                raise self.failures.pop()  # or its traceback would keep the tensors in a cycle

@@ -7,19 +7,22 @@ poll it, since a blocking wait would hold its connection against the trainer's o
 import contextlib
 import ctypes
 import itertools
+import json
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from . import _abi
+from . import _abi, _signals
 from ._calls import encode
-from ._errors import CancelledError, CommError, Error, RankTimeoutError
+from ._errors import CancelledError, CommError, Error, RankTimeoutError, from_status
+from ._store import FROZEN, Store, poll
 
 _CHUNK = 4 << 20  # the store refuses a value of 8 MiB
 _BULK = 64 << 10
 _LAST, _MORE = b".", b"+"
+_LONG_WAIT_SECONDS = 0.25
 
 
 class Bulk(Protocol):
@@ -28,44 +31,17 @@ class Bulk(Protocol):
     def transfer(self, sends: bool, peer: int, data: Any, timeout: float) -> None: ...
 
 
-def poll(is_ready: Callable[[], bool], deadline: float) -> bool:
-    """Asks ever less often, so that a long wait costs the store little. False at the deadline."""
-    start = time.monotonic()
-    while not is_ready():
-        now = time.monotonic()
-        if now >= deadline:
-            return False
-        time.sleep(min(max((now - start) / 8, 1e-4), 0.2, deadline - now))
-    return True
-
-
-def pop(store: Any, key: str) -> bytes:
-    value = bytes(store.get(key))
-    # The rank that hosts the store may exit as soon as the key is gone.
-    with contextlib.suppress(RuntimeError):
-        store.delete_key(key)
-    return value
-
-
-def _connect_again(store: Any) -> Any:
-    """A TCPStore serves one call at a time, and the trainer may be waiting in one of its own."""
-    base = store
-    while hasattr(base, "underlying_store"):
-        base = base.underlying_store
-    if type(base).__name__ == "TCPStore" and hasattr(store, "clone"):  # older releases cannot
-        return store.clone()
-    return store
-
-
 class Channel:
     """The sender sets a numbered key, and the receiver deletes it."""
 
-    def __init__(self, store: Any, prefix: str, rank: int) -> None:
+    def __init__(self, store: Store, prefix: str, rank: int) -> None:
         self.store, self.prefix, self.rank = store, prefix, rank
+        self.timeout = 0.0
         self.bulk: Bulk | None = None
-        self.interruptions: list[BaseException] = []
+        self.is_gathering = False
         self.further: Channel | None = None
-        self._opened = itertools.count()
+        self._cause: Error | None = None
+        self.opened = itertools.count()
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
         self.context = id(self)
@@ -74,69 +50,122 @@ class Channel:
     def _key(self, sender: int, receiver: int, number: int) -> str:
         return f"{self.prefix}/{sender}>{receiver}/{number}"
 
-    def _await(self, key: str, present: bool, deadline: float) -> None:
-        def is_ready() -> bool:
-            if bool(self.store.check([key])) == present:
+    def abort(self, cause: Error) -> None:
+        """Ends every rank's waits on this channel, for good. The first cause is the one given."""
+        if self.further:
+            self.further.abort(cause)
+        key, value = f"{self.prefix}/aborted", json.dumps([cause.status, str(cause)])
+        with contextlib.suppress(Error):
+            first = self.store.call(lambda store: store.compare_set(key, "", value))
+            self._cause = from_status(*json.loads(first))
+
+    def _is_aborted(self, deadline: float = 0) -> bool:
+        if not self._cause and (cause := self.store.peek(f"{self.prefix}/aborted", deadline)):
+            self._cause = from_status(*json.loads(cause))
+        return bool(self._cause)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """The C library blames whichever rank it was waiting for. We may know better."""
+        try:
+            yield
+        except (CancelledError, CommError, RankTimeoutError) as error:
+            if self.store.is_stuck():
+                raise RankTimeoutError(f"{FROZEN} ({error})") from None
+            with contextlib.suppress(Error):
+                self._is_aborted()
+            raise self._cause or error from None
+
+    def _await(self, is_ready: Callable[[], bool], deadline: float) -> bool:
+        start = time.monotonic()
+
+        def is_over() -> bool:
+            is_long = time.monotonic() > start + _LONG_WAIT_SECONDS
+            is_aborted = self._cause or (is_long and self._is_aborted(deadline))
+            if is_ready():  # which may have come before the abort
                 return True
-            if self.interruptions:
+            if _signals.is_interrupted():
                 raise CancelledError(f"rank {self.rank} was interrupted")
+            if is_aborted and self._cause:
+                raise self._cause
             return False
 
-        if not poll(is_ready, deadline):
-            raise RankTimeoutError("no answer")
+        return poll(is_over, deadline)
 
-    def send(self, peer: int, data: bytes, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+    def _await_read(self, peer: int, number: int, deadline: float) -> bool:
+        key = self._key(self.rank, peer, number)
+        return self._await(lambda: not self.store.has([key], deadline), deadline)
+
+    def send(self, peer: int, data: bytes, deadline: float) -> None:
         for at in range(0, len(data), _CHUNK):
             number = self._sent[peer]
-            if len(data) >= _BULK and number >= 4:  # or a gather would pile up in the store
-                self._await(self._key(self.rank, peer, number - 4), False, deadline)
-            mark = _MORE if at + _CHUNK < len(data) else _LAST
-            self.store.set(self._key(self.rank, peer, number), data[at : at + _CHUNK] + mark)
+            # Or a gather would pile up in the store.
+            if len(data) >= _BULK and number >= 4:
+                if not self._await_read(peer, number - 4, deadline):
+                    raise RankTimeoutError(f"rank {peer} did not answer in time")
+            chunk = data[at : at + _CHUNK] + (_MORE if at + _CHUNK < len(data) else _LAST)
+            self.store.set(self._key(self.rank, peer, number), chunk, deadline)
             self._sent[peer] += 1
 
-    def receive(self, peer: int, timeout: float) -> bytes:
-        deadline = time.monotonic() + timeout
+    def receive(self, peer: int, deadline: float) -> bytes | None:
+        """None at the deadline."""
         chunks: list[bytes] = []
-        while not chunks or chunks[-1].endswith(_MORE):
-            key = self._key(peer, self.rank, self._received[peer])
-            self._await(key, True, deadline)
-            chunks.append(pop(self.store, key))
-            self._received[peer] += 1
-        return b"".join(chunk[:-1] for chunk in chunks)
+
+        def has_come() -> bool:
+            while chunk := self.store.pop(
+                self._key(peer, self.rank, self._received[peer]), deadline
+            ):
+                self._received[peer] += 1
+                chunks.append(chunk[:-1])
+                if chunk.endswith(_LAST):
+                    return True
+            return False
+
+        return b"".join(chunks) if self._await(has_come, deadline) else None
 
     def transfer(self, sends: bool, peer: int, address: int, size: int, timeout: float) -> None:
+        try:
+            self._transfer(sends, peer, address, size, timeout)
+        except RankTimeoutError:
+            if self.is_gathering:  # or ranks would wait for that one in turn, and for each other
+                self.abort(RankTimeoutError(f"rank {peer} did not answer within {timeout:.3g} s"))
+            raise
+
+    def _transfer(self, sends: bool, peer: int, address: int, size: int, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         if self.bulk and size >= _BULK:
+            if self._cause:
+                raise self._cause
             self.bulk.transfer(sends, peer, (ctypes.c_char * size).from_address(address), timeout)
         elif sends:
-            self.send(peer, ctypes.string_at(address, size), timeout)
+            self.send(peer, ctypes.string_at(address, size), deadline)
+        elif (message := self.receive(peer, deadline)) is None:
+            raise RankTimeoutError("no answer")
+        elif len(message) != size:
+            raise CommError("its messages are out of step with ours")
         else:
-            message = self.receive(peer, timeout)
-            if len(message) != size:
-                raise CommError("its messages are out of step with ours")
             ctypes.memmove(address, message, size)
 
     def open_further(self) -> "Channel":
         """For a saver's thread. It lives until the next is opened."""
-        prefix = f"{self.prefix}/{next(self._opened)}"
-        self.further = Channel(_connect_again(self.store), prefix, self.rank)
+        prefix = f"{self.prefix}/{next(self.opened)}"
+        self.further = Channel(self.store.connect_again(self.timeout), prefix, self.rank)
         return self.further
 
     def flush(self, timeout: float) -> None:
         """Rank 0 may host the store and be about to exit, so it waits until it has been heard."""
         deadline = time.monotonic() + timeout
-        with contextlib.suppress(RuntimeError, Error):
+        with contextlib.suppress(Error):
             for peer, count in self._sent.items() if self.rank == 0 else ():
-                self._await(self._key(0, peer, count - 1), False, deadline)
+                key = self._key(0, peer, count - 1)
+                poll(lambda: not self.store.has([key], deadline), deadline)  # noqa: B023
 
     def abandon(self) -> None:
         """After a failure, deletes the messages that this rank will never read."""
         self.flush(1)
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(Error):
             for peer in {*self._sent, *self._received}:
-                # A FileStore says that it has deleted even a key that it never had.
-                while self.store.check([key := self._key(peer, self.rank, self._received[peer])]):
-                    self.store.delete_key(key)
+                while self.store.pop(self._key(peer, self.rank, self._received[peer])):
                     self._received[peer] += 1
 
 

@@ -1,12 +1,14 @@
-"""The ranks of a collective call: a roll call, and rounds that make one rank's error everyone's.
+"""The ranks of a collective call, and rounds that make one rank's error everyone's.
 
 As in the C library, rank 0 waits `timeout` for the others, and they wait twice that for it. The
-ranks keep a Link from call to call. A failure drops it, and the next roll call makes a new one on
+ranks keep a Link from call to call. A failure drops it, and the next rendezvous makes a new one on
 all ranks, so a call that only some ranks made leaves nothing behind to confuse the next.
 """
 
 import contextlib
 import ctypes
+import hashlib
+import itertools
 import json
 import os
 import sys
@@ -17,74 +19,28 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from . import _signals
 from ._abi import lib
 from ._calls import Handle, Job, call
-from ._channel import COMM_OPS, Bulk, Channel, poll, pop
-from ._errors import (
-    ArgumentError,
-    BusyError,
-    CommError,
-    Error,
-    MismatchError,
-    RankTimeoutError,
-    from_status,
-)
+from ._channel import COMM_OPS, Bulk, Channel
+from ._errors import ArgumentError, BusyError, CancelledError, Error
+from ._rendezvous import Rendezvous
+from ._store import Store
+from ._verdicts import Decide, Message, absent, accept, as_message, judge
 
 DEFAULT_TIMEOUT = 600.0
 _MAX_TIMEOUT = 1e7
-_RANKS_IN_A_MESSAGE = 16
-_AGAIN = {"again": True}
-
-Decide = Callable[[list[Any]], Any]
-
-
-def _listed(ranks: list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:_RANKS_IN_A_MESSAGE]))
-    return f"rank{'s' * (len(ranks) > 1)} {shown}{', ...' * (len(ranks) > _RANKS_IN_A_MESSAGE)}"
-
-
-def _absent(ranks: list[int], timeout: float) -> RankTimeoutError:
-    return RankTimeoutError(
-        f"{_listed(ranks)} did not answer within {timeout:g} s; every rank must make the call"
-    )
-
-
-def _as_message(error: Exception) -> dict[str, Any]:
-    if isinstance(error, Error):
-        return {"error": [error.status, str(error)]}
-    return {"error": [Error.status, f"{type(error).__name__}: {error}"]}
-
-
-def _judge(heard: list[dict[str, Any] | None], decide: Decide, timeout: float) -> dict[str, Any]:
-    """Rank 0's verdict on what each rank said, or None for one that said nothing."""
-    messages = [message or {} for message in heard]
-    first = next((message["error"] for message in messages if "error" in message), None)
-    if first:
-        failed = [rank for rank, message in enumerate(messages) if message.get("error") == first]
-        where = f"{_listed(failed)}: " if len(failed) < len(heard) else ""
-        return {"error": [first[0], where + first[1]]}
-    if None in heard:
-        return _as_message(_absent([r for r, said in enumerate(heard) if said is None], timeout))
-    try:
-        return {"value": decide([message["value"] for message in messages])}
-    except Exception as error:
-        return _as_message(error)
-
-
-def _accept(verdict: dict[str, Any]) -> Any:
-    if "error" in verdict:
-        raise from_status(*verdict["error"])
-    return verdict["value"]
 
 
 class Link:
-    def __init__(self, name: str, store: Any, rank: int, size: int) -> None:
+    def __init__(self, name: str, store: Store | None, rank: int, size: int) -> None:
         self.name = name
-        self.channel = Channel(store, f"fsdp-ckpt/{name}", rank)
         self.comm = Handle(lib.fsdp_comm_free)
+        self.channel = Channel(store, f"fsdp-ckpt/{name}", rank) if store else None
         self.gloo: Bulk | None = None
         self.saver: Any = None
-        if size > 1:
+        self.background_saves = itertools.count()
+        if self.channel:
             ops = ctypes.byref(COMM_OPS)
             call(lib.fsdp_comm_new, self.comm.out, ops, self.channel.context, rank, size)
 
@@ -92,75 +48,23 @@ class Link:
 class Team:
     """The ranks of a process group. Each lane has one call at a time."""
 
-    def __init__(self, store: Any, rank: int, size: int, lane: str) -> None:
-        self.store, self.rank, self.size = store, rank, size
+    def __init__(self, store: Any, prefix: str, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
         self.link: Link | None = None
         self.pending: Any = None
         self.lock = threading.Lock()
-        self._prefix = f"fsdp-ckpt/{lane}"
-        self._doubted: dict[str, bytes] | None = None
+        self._store = Store(lambda: store) if size > 1 else None
+        self._rendezvous = self._store and Rendezvous(self._store, prefix, rank, size)
 
-    def roll_call(self, what: str, timeout: float) -> Link:
-        mine = {"value": [what, self.link and self.link.name]}
-        name = _accept(self._host(mine, timeout) if self.rank == 0 else self._attend(mine, timeout))
-        if not self.link or self.link.name != name:
-            self.link = Link(name, self.store, self.rank, self.size)
-        return self.link
-
-    def _host(self, mine: dict[str, Any], timeout: float) -> dict[str, Any]:
-        deadline = time.monotonic() + timeout
-        heard: list[dict[str, Any] | None] = [mine]
-        keys = [f"{self._prefix}/{rank}" for rank in range(1, self.size)]
-        if self._doubted is None:
-            self._doubted = self._ask_again(keys)
-        heard += [self._take(key, deadline, self._doubted.get(key)) for key in keys]
-        if None not in heard:
-            self._doubted.clear()
-        verdict = _judge(heard, _choose_link, timeout)
-        replies = [hello["reply"] for hello in heard[1:] if hello]
-        for key in replies:
-            self.store.set(key, json.dumps(verdict))
-        if "error" in verdict:  # we may host the store, and exit
-            poll(lambda: not any(self.store.check([key]) for key in replies), time.monotonic() + 1)
-        return verdict
-
-    def _ask_again(self, keys: list[str]) -> dict[str, bytes]:
-        """torchrun keeps its store when it restarts the ranks, so a hello that was there before we
-        were may be from a process that has died. One that lives says hello again."""
-        doubted = {key: self.store.get(key) for key in keys if self.store.check([key])}
-        for hello in doubted.values():
-            self.store.set(json.loads(hello)["reply"], json.dumps(_AGAIN))
-        return doubted
-
-    def _attend(self, mine: dict[str, Any], timeout: float) -> dict[str, Any]:
-        hello, reply = f"{self._prefix}/{self.rank}", f"{self._prefix}/{uuid.uuid4().hex}"
-        verdict = None
-        self.store.set(hello, json.dumps({**mine, "reply": reply}))
-        try:
-            verdict = self._take(reply, time.monotonic() + 2 * timeout)
-        finally:
-            if not verdict:
-                self.store.delete_key(hello)
-        if verdict == _AGAIN:
-            return self._attend(mine, timeout)
-        return verdict or _as_message(_absent([0], 2 * timeout))
-
-    def _take(self, key: str, deadline: float, old: bytes | None = None) -> dict[str, Any] | None:
-        def is_new() -> bool:
-            return bool(self.store.check([key]) and (not old or self.store.get(key) != old))
-
-        return dict(json.loads(pop(self.store, key))) if poll(is_new, deadline) else None
-
-
-def _choose_link(hellos: list[Any]) -> str:
-    calls, links = zip(*hellos, strict=True)
-    others = [rank for rank, what in enumerate(calls) if what != calls[0]]
-    if others:
-        raise MismatchError(
-            f"rank 0 calls {calls[0]}, unlike {_listed(others)}; "
-            f"rank {others[0]} calls {calls[others[0]]}"
-        )
-    return str(links[0]) if links[0] and len(set(links)) == 1 else uuid.uuid4().hex
+    def meet(self, what: str, path: str, timeout: float) -> Link | None:
+        """None if this rank withdrew, for a signal."""
+        known = self.link.name if self.link else None
+        name: str | None = known or uuid.uuid4().hex
+        if self._rendezvous:
+            name = self._rendezvous.meet(what, path, known, timeout)
+        if name and name != known:
+            self.link = Link(name, self._store, self.rank, self.size)
+        return self.link if name else None
 
 
 class _Alone:
@@ -170,6 +74,18 @@ class _Alone:
 ALONE: Any = _Alone()
 _TEAMS: weakref.WeakKeyDictionary[Any, dict[str, Team]] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_TEAMS.clear)  # their calls and saves are the parent's
+
+
+def _identity(dist: Any, group: Any) -> str:
+    """Torch prefixes a group's keys with its name, which the groups of one split have in common.
+    A name that was made from the ranks can even be given again while its first group lives."""
+    ranks, names = dist.get_process_group_ranks(group), dist.distributed_c10d._world.pg_names
+    twins = [
+        other
+        for other, name in list(names.items())
+        if name == names[group] and dist.get_process_group_ranks(other) == ranks
+    ]
+    return hashlib.sha256(repr((ranks, twins.index(group))).encode()).hexdigest()[:16]
 
 
 def team_of(group: Any, lane: str = "main") -> Team:
@@ -182,21 +98,14 @@ def team_of(group: Any, lane: str = "main") -> Team:
     if group is not ALONE and not (dist and isinstance(group, dist.ProcessGroup)):
         raise ArgumentError(f"group must be a process group that this rank is in, not {group!r}")
     lanes = _TEAMS.setdefault(group, {})
-    if lane not in lanes:
-        if dist and group is not ALONE:
-            store = dist.distributed_c10d._get_process_group_store(group)
-            lanes[lane] = Team(store, group.rank(), group.size(), lane)
-        else:
-            lanes[lane] = Team(None, 0, 1, lane)
-    return lanes[lane]
-
-
-@contextlib.contextmanager
-def _store_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise CommError(f"lost touch with torch.distributed's store: {error}") from error
+    if lane in lanes:
+        return lanes[lane]
+    if dist and group is not ALONE:
+        store = dist.distributed_c10d._get_process_group_store(group)
+        team = Team(store, f"fsdp-ckpt/{lane}/{_identity(dist, group)}", group.rank(), group.size())
+    else:
+        team = Team(None, "", 0, 1)
+    return lanes.setdefault(lane, team)  # a signal handler may have made one meanwhile
 
 
 class Round:
@@ -212,81 +121,106 @@ class Session:
         self.link, self.timeout = link, timeout
 
     @contextlib.contextmanager
-    def together(self, decide: Decide = lambda said: None) -> Iterator[Round]:
-        """A block of local work. If it raises on any rank, it raises on all."""
+    def together(
+        self, decide: Decide = lambda said: None, since: float | None = None
+    ) -> Iterator[Round]:
+        """A block of local work. If it raises on any rank, it raises on all.
+
+        The timeout counts from the end of the block, or from the time `since`.
+        """
         this = Round()
         try:
-            yield this
+            with _signals.interruptible():
+                yield this
         except Exception as error:
             with contextlib.suppress(Error):
-                self._round(_as_message(error), decide)
+                self._round(as_message(error), decide, time.monotonic())
             raise
-        this.decision = _accept(self._round({"value": this.mine}, decide))
+        this.decision = accept(self._round({"value": this.mine}, decide, since or time.monotonic()))
 
-    def _round(self, mine: dict[str, Any], decide: Decide) -> dict[str, Any]:
+    def _round(self, mine: Message, decide: Decide, since: float) -> Message:
         channel = self.link.channel
-        with _store_errors():
-            if self.rank > 0:
-                channel.send(0, json.dumps(mine).encode(), 2 * self.timeout)
-                return self._hear(0, 2 * self.timeout) or _as_message(
-                    _absent([0], 2 * self.timeout)
-                )
-            deadline = time.monotonic() + self.timeout
-            heard = [self._hear(rank, deadline - time.monotonic()) for rank in range(1, self.size)]
-            verdict = _judge([mine, *heard], decide, self.timeout)
-            message = json.dumps(verdict).encode()
-            for rank in range(1, self.size):
-                channel.send(rank, message, self.timeout)
-            return verdict
-
-    def _hear(self, rank: int, timeout: float) -> dict[str, Any] | None:
-        try:
-            return dict(json.loads(self.link.channel.receive(rank, timeout)))
-        except RankTimeoutError:
-            return None
+        if not channel:
+            return judge([mine], decide, self.timeout)
+        if self.rank > 0:
+            channel.send(0, json.dumps(mine).encode(), since + 2 * self.timeout)
+            return _hear(channel, 0, since + 2 * self.timeout) or absent([0], 2 * self.timeout)
+        heard = [_hear(channel, rank, since + self.timeout) for rank in range(1, self.size)]
+        verdict = judge([mine, *heard], decide, self.timeout)
+        message = json.dumps(verdict).encode()
+        for rank in range(1, self.size):
+            channel.send(rank, message, time.monotonic() + self.timeout)
+        return verdict
 
     def run(self, job: Job, function: Callable[..., int], *arguments: Any) -> None:
         """A collective call of the C library."""
-        self.link.channel.interruptions = job.failures
-        try:
+        _signals.raise_if_interrupted()
+        with self.link.channel.explaining() if self.link.channel else contextlib.nullcontext():
             job.run(function, *arguments)
-        finally:
-            self.link.channel.interruptions = []
 
     def expect_bulk(self) -> None:
         """Tensor data is about to travel, so gives it a gloo group of our own."""
-        if self.size > 1 and not self.link.gloo:
+        channel = self.link.channel
+        if not channel:
+            return
+        if not self.link.gloo:
             from ._torch import gloo
 
-            with self.together(all) as connected:
-                group = gloo.connect(self.link.channel, self.size, self.timeout)
+            with self.together(all, time.monotonic()) as connected:
+                group = gloo.connect(channel, self.size, self.timeout)
                 connected.mine = group is not None
             self.link.gloo = group if connected.decision else None
-        self.link.channel.bulk = self.link.gloo
+        channel.bulk, channel.is_gathering = self.link.gloo, True
+
+
+def _hear(channel: Channel, rank: int, deadline: float) -> Message | None:
+    message = channel.receive(rank, deadline)
+    return None if message is None else dict(json.loads(message))
 
 
 @contextlib.contextmanager
-def session(team: Team, what: str, timeout: float, *, goes_on: bool = False) -> Iterator[Session]:
-    """One collective call. If it `goes_on` in the background, rank 0 hears from the others again
-    before it can exit, so it need not wait now until they have read its last message."""
+def _linked(team: Team, link: Link, timeout: float, goes_on: bool) -> Iterator[Session]:
+    channel = link.channel
+    if channel:
+        channel.timeout = timeout
+    try:
+        yield Session(team, link, timeout)
+    except BaseException as error:
+        team.link = link.gloo = None
+        if channel:
+            channel.bulk = None  # which closes gloo's connections
+            if _signals.is_interrupted() or not isinstance(error, Exception):
+                channel.abort(CancelledError(f"rank {team.rank} was interrupted"))
+            channel.abandon()
+        raise
+    if channel:
+        channel.bulk, channel.is_gathering = None, False
+        if not goes_on:
+            channel.flush(timeout)
+
+
+@contextlib.contextmanager
+def session(
+    team: Team, what: str, timeout: float, *, path: object = "", goes_on: bool = False
+) -> Iterator[Session]:
+    """One collective call, which defers signal handlers. `path` tells a handler's save from it.
+
+    If it `goes_on` in the background, rank 0 hears from the others again before it can exit, so it
+    need not wait now until they have read its last message.
+    """
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     timeout = min(timeout, _MAX_TIMEOUT)
-    if not team.lock.acquire(blocking=False):
-        raise BusyError(f"cannot {what}: another call on this process group is under way")
-    try:
-        if team.pending:
-            team.pending._settle()
-        with _store_errors():
-            link = team.roll_call(what, timeout)
-        try:
-            yield Session(team, link, timeout)
-        except BaseException:
-            team.link = None
-            link.channel.abandon()
-            raise
-        link.channel.bulk = None
-        if not goes_on:
-            link.channel.flush(timeout)
-    finally:
-        team.lock.release()
+    link = None
+    while not link:
+        with _signals.deferred():
+            if not team.lock.acquire(blocking=False):
+                raise BusyError(f"cannot {what}: another call on this process group is under way")
+            try:
+                if team.pending:
+                    team.pending._settle()
+                if link := team.meet(what, str(path), timeout):
+                    with _linked(team, link, timeout, goes_on) as ranks:
+                        yield ranks
+            finally:
+                team.lock.release()

@@ -54,7 +54,8 @@ class Saving:
     """Collective. A request and a state, made ready for the C library.
 
     `prepare` is local work that shares a round, since each is time in a stall. It may fail on one
-    rank alone, so it follows the calls of state_dict(), which may be collective.
+    rank alone, so it follows the calls of state_dict(), which may be collective. `inspect` gets the
+    tree that is to be saved.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Saving:
         request: Request,
         state: Any,
         prepare: Callable[[], None] = lambda: None,
+        inspect: Callable[[Any], None] = lambda tree: None,
     ) -> None:
         with ranks.together(tally) as vote:
             if request.compress not in _COMPRESSIONS:
@@ -87,6 +89,7 @@ class Saving:
             if (type(step) is int or isinstance(step, np.integer)) and abs(int(step)) < 2**63:
                 self.options.step = ctypes.pointer(ctypes.c_int64(int(step)))
             tree = selection.prune(tree)
+            inspect(tree)
             self.state = State(tree)
             matched.mine = selection.hits(tree)
 
@@ -125,7 +128,7 @@ def save(
     request = Request(
         path, mode, compress, overwrite, check_replicas, include, exclude, progress, threads
     )
-    with session(team_of(group), "save()", timeout) as ranks:
+    with session(team_of(group), "save()", timeout, path=path) as ranks:
         report = write(ranks, Saving(ranks, request, state))
     if ranks.rank == 0:
         warn_about(report)

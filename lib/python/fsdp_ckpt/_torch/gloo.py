@@ -3,6 +3,7 @@
 import ctypes
 import os
 import time
+from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
@@ -39,14 +40,23 @@ class Gloo:
 
 
 def connect(channel: Channel, size: int, timeout: float) -> Gloo | None:
-    """Collective, but unknown to torch.distributed, so no other rank has to take part."""
-    store = dist.PrefixStore(f"{channel.prefix}/gloo", channel.store)
-    patience = timedelta(seconds=min(timeout / 2, _CONNECT_SECONDS))
+    """Collective, but unknown to torch.distributed, so no other rank has to take part.
+
+    Gloo waits for a peer several times as long as it is told to, and for the store without a limit.
+    So it connects on a store's thread, which we can leave behind.
+    """
+    seconds = min(timeout / 2, _CONNECT_SECONDS)
+    prefix, rank = f"{channel.prefix}/gloo/{next(channel.opened)}", channel.rank
+
+    def make(store: Any) -> Gloo:
+        patience = timedelta(seconds=seconds)
+        return Gloo(dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, patience))
+
     try:
-        return Gloo(dist.ProcessGroupGloo(store, channel.rank, size, patience))
-    except (AttributeError, RuntimeError) as error:
+        return channel.store.connect_again(seconds).start(make).result(seconds)
+    except (AttributeError, RuntimeError, futures.TimeoutError) as error:
         warn(
             "gathering through the key-value store, which is slow, since gloo cannot connect; "
-            f"GLOO_SOCKET_IFNAME may have to name the network ({error})"
+            f"GLOO_SOCKET_IFNAME may have to name the network ({str(error) or 'no answer'})"
         )
         return None

@@ -1,0 +1,97 @@
+"""Seeing in torch's version counters that a tensor has changed before a lazy save has copied it."""
+
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._tree import Held, leaves
+from .flat import Slice
+
+_SAMPLE_SECONDS = 0.01
+_SAMPLES_ASLEEP = 25
+
+
+def _with_inner(tensor: Any) -> Iterator[torch.Tensor]:
+    if not isinstance(tensor, torch.Tensor):
+        return
+    yield tensor
+    if isinstance(tensor, DTensor):
+        yield from _with_inner(tensor._local_tensor)
+    elif hasattr(tensor, "__tensor_flatten__"):
+        for field in tensor.__tensor_flatten__()[0]:
+            yield from _with_inner(getattr(tensor, field))
+
+
+def _counted(held: Held) -> list[Any]:
+    """What the trainer may write through. Each has a counter of its own, which views share."""
+    tensors = [part.array for part in held.parts]
+    tensors += _with_inner(held.origin)
+    tensors += _with_inner(getattr(held, "outer", None))
+    if isinstance(held.origin, Slice):
+        member = held.origin.member
+        flat = member.unit.param
+        tensors.append(flat)
+        if flat._params:
+            tensors.append(flat._params[member.unit.members.index(member)])
+    return tensors
+
+
+def _positions() -> dict[int, object]:
+    return {ident: (id(f), f.f_code, f.f_lasti) for ident, f in sys._current_frames().items()}
+
+
+def _is_running(thread: threading.Thread) -> bool:
+    try:
+        stat = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
+    except OSError:
+        return False
+    return stat.rpartition(b")")[2].split()[0] in (b"R", b"D")
+
+
+def await_writes(is_idle: threading.Event, seconds: float) -> None:
+    """Torch counts an in-place write only when it ends. So this waits until each other thread has
+    left the bytecode that it is in or is seen to sleep there, or until the trainer `is_idle`."""
+    deadline, first = time.monotonic() + seconds, _positions()
+    threads = set(threading.enumerate()) - {threading.current_thread()}
+    asleep: Counter[threading.Thread] = Counter()
+    while threads and time.monotonic() < deadline and not is_idle.wait(_SAMPLE_SECONDS):
+        now = _positions()
+        asleep.update(thread for thread in threads if not _is_running(thread))
+        threads = {
+            thread
+            for thread in threads
+            if thread.ident in now
+            and now[thread.ident] == first.get(thread.ident)
+            and asleep[thread] < _SAMPLES_ASLEEP
+        }
+
+
+class Versions:
+    """The counters of a tree's steady tensors. One that has no counter is no longer steady."""
+
+    def __init__(self, tree: Any) -> None:
+        self._seen: list[tuple[str, list[Any], list[int]]] = []
+        for name, held in leaves(tree, Held):
+            if isinstance(held, Held) and held.steady:
+                tensors = _counted(held)
+                try:
+                    self._seen.append((name, tensors, [tensor._version for tensor in tensors]))
+                except (AttributeError, RuntimeError):  # an array, or made in inference mode
+                    held.steady = False
+
+    def __bool__(self) -> bool:
+        return bool(self._seen)
+
+    def changed(self) -> list[str]:
+        return [
+            name
+            for name, tensors, versions in self._seen
+            if [tensor._version for tensor in tensors] != versions
+        ]
