@@ -149,11 +149,12 @@ def test_a_frozen_gloo_peer_is_a_timeout(call, moment, victim):
         state = {"w": DTensor.from_local(torch.ones(1 << 19), mesh, [Shard(0)])}
         if rank == victim:
             setattr(gloo if moment == "connect" else gloo.Gloo, moment, freeze)
+        gather = {
+            "save": lambda: fsdp_ckpt.save("full.h5", state, mode="full", timeout=1),
+            "state_dict": lambda: fsdp_ckpt.state_dict(state, rank0_only=False, timeout=1),
+        }[call]
         with pytest.raises(fsdp_ckpt.RankTimeoutError, match="rank . did not answer|store"):
-            if call == "save":
-                fsdp_ckpt.save("full.h5", state, mode="full", timeout=1)
-            else:
-                fsdp_ckpt.state_dict(state, rank0_only=False, timeout=1)
+            gather()
 
     with_frozen(3, victim, ranks)
     assert not Path("full.h5").exists()
