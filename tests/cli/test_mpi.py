@@ -89,7 +89,7 @@ def test_flat_parameters_are_checked_by_one_rank_each(launch, same):
     flip(damaged, WEIGHT.nbytes // 6)
     status, _, message = finish(launch(3, "reshard", "ckpt", "bad", "--world-size", 3), 3)
     assert status == 2
-    assert re.fullmatch(f"fsdp-ckpt: rank 2: {damaged}: .*checksum does not match\n", message)
+    assert re.fullmatch(f"fsdp-ckpt: rank 2: {damaged}: .*checksum does not match; .*\n", message)
     assert not Path("bad").exists()
     if counts[0][0] != "rchar:":
         pytest.skip("the kernel does not count I/O")
@@ -147,3 +147,31 @@ def test_a_missing_library_is_explained_and_only_then_needed(cli):
     message = cli.refuses("verify", FSDP2, "--mpi")
     assert "libfsdp-ckpt-mpi.so.0" in message
     assert "-Dmpi=enabled" in message
+
+
+@pytest.mark.parametrize("kind", ["native", "dcp", "fairscale"])
+def test_ranks_salvage_what_one_process_does(cli, launch, same, kind):
+    arrays = {"a": WEIGHT, "b": ~WEIGHT}
+    if kind == "fairscale":
+        units = {name: ({"flat_param_0": {"w": a, "v": a[::-2]}}, []) for name, a in arrays.items()}
+        save_ranks(2, lambda rank: fairscale(units, rank, 2), "in/rank_{}.pt")
+    else:
+        dcp.write("in", {name: dcp.Sharded(array, 2) for name, array in arrays.items()})
+    if kind == "native":
+        Path("in").rename("dcp")
+        cli("reshard", "dcp", "in", "--world-size", 2)
+    shutil.copytree("in", "sound")
+    needle = WEIGHT[700].tobytes()
+    damaged = next(file for file in Path("in").iterdir() if needle in file.read_bytes())
+    flip(damaged, damaged.read_bytes().index(needle))
+
+    options = ["--world-size", 3, "--force", "--json"]
+    assert "--salvage" in finish(launch(3, "reshard", "in", "out", *options), 3)[2]
+    report = json.loads(same(3, "reshard", "in", "out", *options, "--salvage", status=2))
+    lost = [finding["name"].removeprefix("weights.") for finding in report["lost"]]
+    assert (lost, report["unchecked_bytes"]) == (
+        ["a.w"] if kind == "fairscale" else ["a"],
+        0,
+    )
+    excluded = [word for finding in report["lost"] for word in ("--exclude", finding["name"])]
+    cli("diff", "sound", "out", *excluded)
