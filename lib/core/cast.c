@@ -4,6 +4,8 @@
 
 #include "core/bytes.h"
 
+#include <float.h>
+#include <math.h>
 #include <string.h>
 
 #ifdef __x86_64__
@@ -274,6 +276,83 @@ void fsdp_cast(void *out, fsdp_dtype to, const void *data, fsdp_dtype from, size
     }
 #endif
     fsdp_cast_portably(out, to, data, from, count);
+}
+
+static uint32_t limit_of_small(small_float f)
+{
+    /* Halfway to the next code, where a tie goes to the even one. */
+    return decode(f.largest, f) + (1U << (FRACTION_BITS - f.fraction_bits - 1)) + !(f.largest & 1);
+}
+
+/* The bits of the least float32 that is too large for the dtype. */
+static uint32_t limit_of(fsdp_dtype dtype)
+{
+    switch (dtype) {
+    case FSDP_BFLOAT16:
+        return INFINITE - (1U << 15);
+    case FSDP_FLOAT16:
+        return limit_of_small(half);
+    case FSDP_FLOAT8_E5M2:
+        return limit_of_small(e5m2);
+    case FSDP_FLOAT8_E4M3FN:
+        return limit_of_small(e4m3fn);
+    case FSDP_FLOAT8_E5M2FNUZ:
+        return limit_of_small(e5m2fnuz);
+    case FSDP_FLOAT8_E4M3FNUZ:
+        return limit_of_small(e4m3fnuz);
+    case FSDP_FLOAT8_E8M0FNU:
+        return INFINITE - (1U << (FRACTION_BITS - 1));
+    default:
+        return INFINITE;
+    }
+}
+
+static bool singles_fit(const char *data, size_t count, uint32_t limit)
+{
+    uint32_t too_large = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits;
+
+        memcpy(&bits, data + i * sizeof bits, sizeof bits);
+        too_large |= above(bits & MAGNITUDE, limit - 1) & above(INFINITE, bits & MAGNITUDE);
+    }
+    return !too_large;
+}
+
+static bool doubles_fit(const char *data, size_t count, uint32_t limit)
+{
+    uint32_t too_large = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        double value;
+
+        memcpy(&value, data + i * sizeof value, sizeof value);
+        too_large |= (fabs(value) <= DBL_MAX) & (fabsf((float)value) >= float_of(limit));
+    }
+    return !too_large;
+}
+
+bool fsdp_cast_fits(fsdp_dtype to, const void *data, fsdp_dtype from, size_t count)
+{
+    _Alignas(64) char singles[BATCH * sizeof(float)];
+    uint32_t limit = limit_of(to);
+    bool fits = true;
+
+    if (from == FSDP_FLOAT64)
+        return doubles_fit(data, count, limit);
+    if (limit >= limit_of(from))
+        return true;
+    if (from == FSDP_FLOAT32)
+        return singles_fit(data, count, limit);
+    for (size_t at = 0; fits && at < count; at += BATCH) {
+        size_t some = fsdp_min(BATCH, count - at);
+
+        fsdp_cast(singles, FSDP_FLOAT32, (const char *)data + at * fsdp_dtype_size(from), from,
+                  some);
+        fits = singles_fit(singles, some, limit);
+    }
+    return fits;
 }
 
 bool fsdp_dtype_can_cast(fsdp_dtype dtype)
