@@ -1,4 +1,4 @@
-format_sources = files('foreign.c', 'formats.c', 'glance.c', 'listing.c', 'notes.c')
+format_sources = files('foreign.c', 'formats.c', 'glance.c', 'listed.c', 'listing.c', 'notes.c')
 subdir('dcp')
 subdir('hdf5')
 subdir('ranks')

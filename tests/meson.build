@@ -41,6 +41,7 @@ foreach name : [
   'formats/test_inputs',
   'formats/test_pickle',
   'formats/test_tokens',
+  'state/test_copies',
   'state/test_load',
   'state/test_model',
   'state/test_ranks',

@@ -1,5 +1,6 @@
 #include "formats/dcp/describe.h"
 
+#include "formats/listed.h"
 #include "formats/torch/emit.h"
 
 #define METADATA_MODULE "torch.distributed.checkpoint.metadata"
@@ -192,6 +193,10 @@ fsdp_status fsdp_dcp_print(fsdp_buf *out, const fsdp_dcp_description *descriptio
     set_dict(out, "state_dict_metadata", &description->entries);
     set_dict(out, "planner_data", &description->paths);
     set_dict(out, "storage_data", &description->storage);
+    if (description->listed.size > 0)
+        fsdp_emit_string(out, FSDP_LISTED_NAME);
+    fsdp_buf_add(out, description->listed.data, description->listed.size);
+    out->failed |= description->listed.failed;
     fsdp_emit_string(out, "version");
     fsdp_emit_string(out, "1.0.0");
     close_object(out);
@@ -203,5 +208,6 @@ void fsdp_dcp_description_free(fsdp_dcp_description *description)
 {
     fsdp_buf_free(&description->entries);
     fsdp_buf_free(&description->paths);
+    fsdp_buf_free(&description->listed);
     fsdp_buf_free(&description->storage);
 }

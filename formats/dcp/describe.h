@@ -7,6 +7,7 @@
 /* The items of its three dicts, so far. Start from {0}. */
 typedef struct fsdp_dcp_description {
     fsdp_buf entries, paths, storage;
+    fsdp_buf listed; /* see formats/listed.h */
 } fsdp_dcp_description;
 
 typedef struct fsdp_dcp_item {

@@ -17,8 +17,8 @@
 #define RANK_METADATA_GLOB "__[0-9]*" METADATA
 #define NAMES_IN_A_NOTE 8
 
-/* An index begins with one of these. All but the last go on with a note's text, and then with the
- * names and contents of metadata files. */
+/* An index begins with one of these. All but the last go on with a text that says what is left out
+ * or missing, and then with the names and contents of metadata files. */
 typedef enum {
     NOT_DCP = 0,
     PLAIN = 'P',
@@ -115,9 +115,11 @@ static fsdp_status index_ranks(fsdp_buf *out, const fsdp_glance *glance, fsdp_er
 {
     fsdp_buf list = {0};
     fsdp_status st = fsdp_glance_match(&list, glance, RANK_METADATA_GLOB, err);
+    fsdp_error missing = {0};
 
-    if (st == FSDP_OK)
-        st = check_ranks(glance, &list, err);
+    if (st == FSDP_OK && check_ranks(glance, &list, &missing) != FSDP_ERR_DAMAGED)
+        st = fsdp_error_pass(err, &missing);
+    fsdp_buf_sized(out, missing.message, strlen(missing.message));
     for (size_t i = 0; st == FSDP_OK && i < list.size / sizeof(char *); i++)
         st = add_metadata(out, glance->path, ((const char **)list.data)[i], err);
     fsdp_buf_free(&list);
@@ -158,6 +160,8 @@ static fsdp_status index_accelerate(fsdp_buf *out, const fsdp_glance *glance, fs
             continue;
         fsdp_path_join(&name, names[i], METADATA);
         st = name.failed ? fsdp_fail_memory(err) : add_metadata(out, glance->path, name.data, err);
+        if (st == FSDP_ERR_DAMAGED) /* it is missing, and so listed as empty */
+            st = FSDP_OK;
     }
     fsdp_buf_free(&list);
     fsdp_buf_free(&name);
@@ -173,9 +177,10 @@ static fsdp_status read_index(fsdp_buf *out, const fsdp_glance *glance, fsdp_err
         return fsdp_dcp_list_safetensors(out, glance, err);
     if (kind == ACCELERATE)
         return index_accelerate(out, glance, err);
+    if (kind == PER_RANK)
+        return index_ranks(out, glance, err);
     fsdp_buf_sized(out, "", 0);
-    return kind == PER_RANK ? index_ranks(out, glance, err)
-                            : add_metadata(out, glance->path, METADATA, err);
+    return add_metadata(out, glance->path, METADATA, err);
 }
 
 static bool next_metadata(fsdp_dcp_metadata *out, fsdp_cursor *in)
@@ -187,25 +192,38 @@ static bool next_metadata(fsdp_dcp_metadata *out, fsdp_cursor *in)
     return !in->failed && size > 0 && out->name[size - 1] == '\0';
 }
 
+/* Only a salvage does without a rank. */
+static fsdp_status lose_rank(fsdp_source *source, fsdp_status st, fsdp_error *err)
+{
+    if (st != FSDP_ERR_DAMAGED || !source->salvages)
+        return fsdp_suggest_salvage(st, err);
+    fsdp_note_lost_rank(source, NULL, err->message);
+    return FSDP_OK;
+}
+
 static fsdp_status open_ranks(fsdp_source *source, fsdp_cursor *in, fsdp_error *err)
 {
     fsdp_dcp_metadata metadata = {.is_one_ranks = true};
     fsdp_join join = {.source = source};
     fsdp_status st = FSDP_OK;
-    size_t rank = 0;
+    size_t world_size = 0;
 
-    for (; st == FSDP_OK && next_metadata(&metadata, in); rank++) {
+    while (st == FSDP_OK && next_metadata(&metadata, in)) {
+        size_t rank = fsdp_min(strtoull(metadata.name + strspn(metadata.name, "_"), NULL, 10),
+                               FSDP_MAX_FILES - 1);
         fsdp_arena arena = {0};
         fsdp_node *tree = NULL;
 
         st = fsdp_dcp_read_metadata(&tree, source, &arena, &metadata, err);
         if (st == FSDP_OK)
             st = fsdp_join_add(&join, NULL, rank, tree, err);
+        st = lose_rank(source, st, err);
+        world_size = fsdp_max(world_size, rank + 1);
         fsdp_arena_free(&arena);
     }
     if (st == FSDP_OK)
-        st = fsdp_join_finish(&join, rank, true, err);
-    source->catalog.world_size = rank;
+        st = fsdp_join_finish(&join, world_size, true, err);
+    source->catalog.world_size = world_size;
     fsdp_join_free(&join);
     return st;
 }
@@ -226,6 +244,24 @@ static fsdp_status unite(fsdp_source *source, const fsdp_node *tree, fsdp_error 
     return FSDP_OK;
 }
 
+/* In place of one of accelerate's directories: the key that it would have, as unreadable. */
+static fsdp_status lose_directory(fsdp_node **tree, fsdp_arena *arena, const char *name,
+                                  fsdp_error *err)
+{
+    const char *key = strncmp(name, "optimizer", strlen("optimizer")) == 0 ? "optimizer" : "model";
+    fsdp_node *lost = NULL;
+    fsdp_status st = fsdp_node_unreadable(&lost, arena, err, err);
+
+    if (st != FSDP_OK)
+        return st;
+    lost->text.may_be_subtree = true;
+    *tree = fsdp_node_new(arena, FSDP_NODE_DICT);
+    return fsdp_node_add(arena, *tree,
+                         fsdp_node_new_text(arena, FSDP_NODE_STRING, key, strlen(key)), lost)
+               ? FSDP_OK
+               : fsdp_fail_memory(err);
+}
+
 static fsdp_status open_directories(fsdp_source *source, fsdp_cursor *in, fsdp_error *err)
 {
     fsdp_catalog *catalog = &source->catalog;
@@ -235,7 +271,11 @@ static fsdp_status open_directories(fsdp_source *source, fsdp_cursor *in, fsdp_e
     while (st == FSDP_OK && next_metadata(&metadata, in)) {
         fsdp_node *tree = NULL;
 
-        st = fsdp_dcp_read_metadata(&tree, source, &catalog->arena, &metadata, err);
+        st = metadata.size > 0
+                 ? fsdp_dcp_read_metadata(&tree, source, &catalog->arena, &metadata, err)
+                 : fsdp_damaged(err, "%s/%s is missing or empty", source->path, metadata.name);
+        if (st == FSDP_ERR_DAMAGED && strchr(metadata.name, '/'))
+            st = lose_directory(&tree, &catalog->arena, metadata.name, err);
         if (st == FSDP_OK && catalog->root)
             st = unite(source, tree, err);
         else
@@ -257,7 +297,9 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     if (kind == SAFETENSORS)
         return fsdp_dcp_open_safetensors(source, &in, err);
     left_out = fsdp_take_sized(&size, &in);
-    if (left_out && size > 0)
+    if (left_out && size > 0 && kind == PER_RANK)
+        st = lose_rank(source, fsdp_damaged(err, "%.*s", (int)size, left_out), err);
+    else if (left_out && size > 0)
         fsdp_source_note(source, FSDP_FOUND_OMITTED, NULL,
                          "accelerate's RNG states and other files beside its DCP directories are "
                          "not read: %.*s",
@@ -265,7 +307,8 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     source->caveat = "DCP has no checksum for " METADATA
                      ", and torch gives its files no save id: the names, and whether all files "
                      "come from one save, were not checked";
-    return (kind == PER_RANK ? open_ranks : open_directories)(source, &in, err);
+    return st == FSDP_OK ? (kind == PER_RANK ? open_ranks : open_directories)(source, &in, err)
+                         : st;
 }
 
 const fsdp_format fsdp_dcp_format = {
@@ -276,5 +319,4 @@ const fsdp_format fsdp_dcp_format = {
     .create = fsdp_dcp_create,
     .scheme = &fsdp_dcp_scheme,
     .check_output = fsdp_dcp_check_output,
-    .lists_ranks = true,
 };

@@ -4,6 +4,7 @@
 
 #include "formats/dcp/nesting.h"
 #include "formats/dcp/storage.h"
+#include "formats/listed.h"
 #include "formats/ranks/join.h"
 #include "formats/torch/pieces.h"
 #include "formats/torch/tree.h"
@@ -200,7 +201,11 @@ static fsdp_status read_metadata(reader *r, const fsdp_py *metadata, fsdp_error 
     if (st == FSDP_OK)
         st = add_entries(r, entries, fsdp_py_as_dict(fsdp_py_attribute(metadata, "planner_data")),
                          err);
-    return st == FSDP_OK ? fsdp_dcp_restore_lists(*root, r->arena, err) : st;
+    if (st == FSDP_OK)
+        st = fsdp_dcp_restore_lists(*root, r->arena, err);
+    if (st != FSDP_OK || r->metadata->is_one_ranks)
+        return st;
+    return fsdp_listed_restore(*root, r->arena, fsdp_py_attribute(metadata, FSDP_LISTED_NAME), err);
 }
 
 fsdp_status fsdp_dcp_read_metadata(fsdp_node **out, fsdp_source *source, fsdp_arena *arena,

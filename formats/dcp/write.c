@@ -4,6 +4,7 @@
 
 #include "core/repr.h"
 #include "formats/dcp/describe.h"
+#include "formats/listed.h"
 #include "formats/torch/emit.h"
 
 #include <stdlib.h>
@@ -177,6 +178,8 @@ static fsdp_status plan(writer *w, fsdp_error *err)
         st = fsdp_buf_check(&w->name, err);
     if (st == FSDP_OK)
         st = flatten(w, target->catalog->root, true, err);
+    fsdp_listed_emit(&w->description.listed, target->catalog->root);
+    fsdp_report_listed_ranks(target->report, target->catalog);
     fsdp_report_lost_metadata(target->report, target->catalog, "DCP");
     return st == FSDP_OK ? fsdp_packer_start(&w->packer, err) : st;
 }

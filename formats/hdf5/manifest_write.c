@@ -1,9 +1,7 @@
 #include "formats/hdf5/manifest.h"
 
-#include "core/intern.h"
+#include "core/copies.h"
 #include "formats/hdf5/print.h"
-
-#include <time.h>
 
 /* A list that tensors refer to by number, each entry stored once. */
 typedef struct {
@@ -118,6 +116,15 @@ static void print_metadata(fsdp_buf *out, const fsdp_node *dict)
     fsdp_buf_text(out, "}");
 }
 
+/* A reader of version 1 would pass over copies that differ, at another world size. */
+static size_t version_for(const fsdp_catalog *catalog)
+{
+    for (size_t i = 0; i < catalog->entry_count; i++)
+        if (fsdp_has_copies(catalog->entries[i].per_rank))
+            return FSDP_H5_VERSION;
+    return FSDP_H5_FIRST_VERSION;
+}
+
 fsdp_status fsdp_h5_manifest_print(fsdp_buf *out, const fsdp_target *target,
                                    const fsdp_h5_tensor *tensors, const uint64_t *crcs,
                                    const fsdp_buf *tree, const fsdp_h5_record *records,
@@ -125,12 +132,10 @@ fsdp_status fsdp_h5_manifest_print(fsdp_buf *out, const fsdp_target *target,
 {
     const fsdp_catalog *catalog = target->catalog;
     uint64_t fingerprint;
-    struct timespec now;
     fsdp_status st;
 
-    clock_gettime(CLOCK_REALTIME, &now);
     fsdp_catalog_fingerprint(&fingerprint, catalog, crcs);
-    fsdp_envelope_begin(out, &target->save_id, FSDP_H5_FIRST_VERSION,
+    fsdp_envelope_begin(out, &target->save_id, version_for(catalog),
                         target->compression == FSDP_COMPRESS_ZSTD);
     fsdp_print_string(fsdp_print_key(out, "kind"), fsdp_kind_name(target->kind));
     fsdp_print_size(fsdp_print_key(out, "world_size"), target->world_size);
@@ -138,8 +143,7 @@ fsdp_status fsdp_h5_manifest_print(fsdp_buf *out, const fsdp_target *target,
         fsdp_print_integer(fsdp_print_key(out, "step"), catalog->step);
     else
         fsdp_print_raw(fsdp_print_key(out, "step"), "null");
-    fsdp_print_integer(fsdp_print_key(out, "commit_time_ns"),
-                       now.tv_sec * 1000000000 + now.tv_nsec);
+    fsdp_print_integer(fsdp_print_key(out, "commit_time_ns"), fsdp_os_time_at(target->path));
     if (target->is_trainers)
         fsdp_print_string(fsdp_print_key(out, "origin"), "trainer");
     fsdp_print_hex64(fsdp_print_key(out, "fingerprint"), fingerprint);

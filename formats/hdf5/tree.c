@@ -1,6 +1,7 @@
 #include "formats/hdf5/tree.h"
 
 #include "core/crc.h"
+#include "core/holders.h"
 #include "core/json.h"
 #include "formats/hdf5/print.h"
 
@@ -9,6 +10,13 @@
 
 /* Longer strings and bytes go into the heap. */
 #define MAX_INLINE_SIZE 4096
+
+typedef struct {
+    fsdp_buf *out;
+    fsdp_interner holders;
+} printer;
+
+static void print_node(printer *p, fsdp_buf *heap, const fsdp_node *node);
 
 /* Opens an object with this one key. */
 static fsdp_buf *tag(fsdp_buf *out, const char *key)
@@ -32,15 +40,17 @@ static void print_payload(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node)
     fsdp_buf_add(heap, node->text.data, node->text.size);
 }
 
-static void print_items(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node)
+static void print_items(printer *p, fsdp_buf *heap, const fsdp_node *node)
 {
+    fsdp_buf *out = p->out;
+
     fsdp_print_raw(out, "[");
     for (size_t i = 0; i < node->items.count; i++) {
         if (node->items.keys) {
             fsdp_print_raw(out, "[");
-            fsdp_h5_tree_print(out, NULL, node->items.keys[i]);
+            print_node(p, NULL, node->items.keys[i]);
         }
-        fsdp_h5_tree_print(out, heap, node->items.values[i]);
+        print_node(p, heap, node->items.values[i]);
         if (node->items.keys)
             fsdp_buf_text(out, "]");
     }
@@ -53,8 +63,10 @@ static fsdp_buf *heap_if_long(fsdp_buf *heap, const fsdp_node *node)
 }
 
 /* False if plain JSON cannot say it exactly. */
-static bool print_plain(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node)
+static bool print_plain(printer *p, fsdp_buf *heap, const fsdp_node *node)
 {
+    fsdp_buf *out = p->out;
+
     if (node->type == FSDP_NODE_NONE)
         fsdp_print_raw(out, "null");
     else if (node->type == FSDP_NODE_BOOL)
@@ -67,17 +79,61 @@ static bool print_plain(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node)
              fsdp_json_is_text(node->text.data, node->text.size))
         fsdp_print_text(out, node->text.data, node->text.size);
     else if (node->type == FSDP_NODE_LIST)
-        print_items(out, heap, node);
+        print_items(p, heap, node);
     else
         return false;
     return true;
 }
 
-void fsdp_h5_tree_print(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node)
+/* In full the first time, and then by number. */
+static void print_holders(printer *p, const fsdp_holders *holders)
 {
+    size_t known = p->holders.count, number = 0;
+
+    p->out->failed |= fsdp_holders_intern(&number, &p->holders, holders, NULL) != FSDP_OK;
+    if (number < known) {
+        fsdp_print_size(p->out, number);
+        return;
+    }
+    fsdp_print_raw(p->out, "[");
+    fsdp_print_size(p->out, holders->world_size);
+    for (const fsdp_rank_range *at = holders->ranges; at < holders->ranges + holders->count; at++)
+        fsdp_print_dims(p->out, 3, (uint64_t[]){at->first, at->count, at->held});
+    fsdp_buf_text(p->out, "]");
+}
+
+/* A per-rank node states its own. */
+static const fsdp_holders *holders_of_item(const fsdp_node *dict, size_t index)
+{
+    const fsdp_node *item = dict->items.values[index];
+
+    return item->type == FSDP_NODE_PER_RANK ? NULL : item->holders;
+}
+
+static void print_holders_of_items(printer *p, const fsdp_node *dict)
+{
+    bool has_any = false;
+
+    for (size_t i = 0; i < dict->items.count; i++)
+        has_any |= holders_of_item(dict, i) != NULL;
+    if (!has_any)
+        return;
+    fsdp_print_raw(fsdp_print_key(p->out, "holders"), "[");
+    for (size_t i = 0; i < dict->items.count; i++) {
+        if (holders_of_item(dict, i))
+            print_holders(p, holders_of_item(dict, i));
+        else
+            fsdp_print_raw(p->out, "null");
+    }
+    fsdp_buf_text(p->out, "]");
+}
+
+static void print_node(printer *p, fsdp_buf *heap, const fsdp_node *node)
+{
+    fsdp_buf *out = p->out;
     const char *class_name;
 
-    if (print_plain(out, heap, node))
+    if (print_plain(p, heap, node))
         return;
     switch (node->type) {
     case FSDP_NODE_INT:
@@ -102,18 +158,35 @@ void fsdp_h5_tree_print(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node)
         fsdp_print_size(tag(out, "tensor"), node->tensor->id);
         break;
     case FSDP_NODE_DICT:
-        print_items(tag(out, "dict"), heap, node);
+        tag(out, "dict");
+        print_items(p, heap, node);
+        print_holders_of_items(p, node);
         break;
     case FSDP_NODE_TUPLE:
-        print_items(tag(out, "tuple"), heap, node);
+        tag(out, "tuple");
+        print_items(p, heap, node);
         break;
     case FSDP_NODE_PER_RANK:
-        print_items(tag(out, "per_rank"), heap, node);
+        tag(out, "per_rank");
+        print_items(p, heap, node);
+        if (node->holders) {
+            fsdp_print_string(fsdp_print_key(out, "role"), fsdp_role_name(node->holders->role));
+            fsdp_print_key(out, "holders");
+            print_holders(p, node->holders);
+        }
         break;
     default:
         out->failed = true; /* an unreadable node is never handed to a writer */
     }
     fsdp_buf_text(out, "}");
+}
+
+void fsdp_h5_tree_print(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node)
+{
+    printer p = {.out = out};
+
+    print_node(&p, heap, node);
+    fsdp_interner_free(&p.holders);
 }
 
 typedef struct {
@@ -122,6 +195,7 @@ typedef struct {
     int depth;
     bool in_per_rank;
     fsdp_buf bytes, word;
+    fsdp_buf holders; /* of pointers: those so far */
 } decoder;
 
 static fsdp_status decode(fsdp_node **out, decoder *d, const fsdp_token *json, fsdp_error *err);
@@ -201,6 +275,85 @@ static fsdp_status decode_items(fsdp_node **out, decoder *d, fsdp_node_type type
     return st;
 }
 
+static fsdp_status decode_ranges(fsdp_holders **out, decoder *d, const fsdp_token *json,
+                                 fsdp_error *err)
+{
+    const fsdp_token *at = fsdp_token_item(json, 0);
+    uint64_t world_size, next = 0, range[FSDP_MAX_DIMS];
+    size_t count;
+
+    if (!fsdp_token_size(&world_size, at) || world_size > FSDP_MAX_FILES)
+        return malformed("list of holders", err);
+    while ((at = fsdp_token_next(at)) < fsdp_token_next(json)) {
+        if (!fsdp_token_dims(range, &count, at) || count != 3 || range[0] < next || range[1] == 0 ||
+            !fsdp_within(range[0], range[1], world_size) || range[2] == FSDP_HELD_ABSENT)
+            return malformed("list of holders", err);
+        next = range[0] + range[1];
+        if (!fsdp_holders_add(out, d->from->arena, (fsdp_rank_range){range[0], range[1], range[2]}))
+            return fsdp_fail_memory(err);
+    }
+    if (!*out)
+        return malformed("list of holders", err);
+    (*out)->world_size = world_size;
+    fsdp_buf_add(&d->holders, out, sizeof(fsdp_holders *));
+    return fsdp_buf_check(&d->holders, err);
+}
+
+static fsdp_status decode_holders(fsdp_holders **out, decoder *d, const fsdp_token *json,
+                                  fsdp_error *err)
+{
+    uint64_t number;
+
+    if (fsdp_token_is(json, FSDP_TOKEN_ARRAY))
+        return decode_ranges(out, d, json, err);
+    if (!fsdp_token_size(&number, json) || number >= d->holders.size / sizeof(fsdp_holders *))
+        return malformed("reference to holders", err);
+    *out = ((fsdp_holders **)d->holders.data)[number];
+    return FSDP_OK;
+}
+
+static fsdp_status decode_dict(fsdp_node **out, decoder *d, const fsdp_token *json,
+                               const fsdp_token *items, fsdp_error *err)
+{
+    const fsdp_token *all = fsdp_token_member(json, "holders"), *at = fsdp_token_item(all, 0);
+    fsdp_status st = decode_items(out, d, FSDP_NODE_DICT, items, err);
+
+    if (st == FSDP_OK && all && (!at || fsdp_token_count(all) != (*out)->items.count))
+        return malformed("list of holders", err);
+    for (size_t i = 0; st == FSDP_OK && all && i < (*out)->items.count;
+         i++, at = fsdp_token_next(at))
+        if (!fsdp_token_is(at, FSDP_TOKEN_NULL))
+            st = (*out)->items.values[i]->type == FSDP_NODE_PER_RANK
+                     ? malformed("list of holders", err)
+                     : decode_holders(&(*out)->items.values[i]->holders, d, at, err);
+    return st;
+}
+
+static fsdp_status decode_per_rank(fsdp_node **out, decoder *d, const fsdp_token *json,
+                                   const fsdp_token *items, fsdp_error *err)
+{
+    const fsdp_token *word = fsdp_token_member(json, "role");
+    fsdp_status st = decode_items(out, d, FSDP_NODE_PER_RANK, items, err);
+    fsdp_role role = FSDP_ROLE_UNKNOWN;
+    fsdp_holders *shared = NULL;
+
+    if (st != FSDP_OK || !word)
+        return st;
+    while (!fsdp_token_says(word, fsdp_role_name(role)))
+        if (++role == FSDP_ROLE_PER_RANK)
+            return malformed("role", err);
+    st = decode_holders(&shared, d, fsdp_token_member(json, "holders"), err);
+    if (st != FSDP_OK)
+        return st;
+    if (!shared || shared->world_size != (*out)->items.count)
+        return malformed("list of holders", err);
+    (*out)->holders = fsdp_arena_copy(d->from->arena, shared, sizeof *shared);
+    if (!(*out)->holders)
+        return fsdp_fail_memory(err);
+    (*out)->holders->role = role;
+    return FSDP_OK;
+}
+
 static fsdp_status decode_tensor(fsdp_node **out, decoder *d, const fsdp_token *json,
                                  fsdp_error *err)
 {
@@ -222,11 +375,11 @@ static fsdp_status decode_tagged(fsdp_node **out, decoder *d, const fsdp_token *
     if ((payload = fsdp_token_member(json, "tensor")))
         return decode_tensor(out, d, payload, err);
     if ((payload = fsdp_token_member(json, "dict")))
-        return decode_items(out, d, FSDP_NODE_DICT, payload, err);
+        return decode_dict(out, d, json, payload, err);
     if ((payload = fsdp_token_member(json, "tuple")))
         return decode_items(out, d, FSDP_NODE_TUPLE, payload, err);
     if ((payload = fsdp_token_member(json, "per_rank")))
-        return decode_items(out, d, FSDP_NODE_PER_RANK, payload, err);
+        return decode_per_rank(out, d, json, payload, err);
     if ((payload = fsdp_token_member(json, "str")))
         return decode_text(out, d, FSDP_NODE_STRING, payload, NULL, err);
     if ((payload = fsdp_token_member(json, "bytes")))
@@ -276,6 +429,7 @@ fsdp_status fsdp_h5_tree_from_json(fsdp_node **out, const fsdp_h5_tree_reader *r
 
     fsdp_buf_free(&d.bytes);
     fsdp_buf_free(&d.word);
+    fsdp_buf_free(&d.holders);
     if (st == FSDP_OK && (*out)->type != FSDP_NODE_DICT && !fsdp_node_is_sequence(*out))
         return malformed("root", err);
     return st;

@@ -222,22 +222,19 @@ static fsdp_status add_the_rest(unflattener *u, const fsdp_node *buffer_names, f
     for (size_t i = 0; i < length(buffer_names); i++) {
         fsdp_node *buffer = fsdp_dict_find(u->weights, string(buffer_names->items.values[i]));
 
-        if (buffer)
-            buffer->marked = true;
+        if (buffer && buffer->type == FSDP_NODE_TENSOR)
+            buffer->tensor->role = FSDP_ROLE_BUFFER;
     }
     for (size_t i = 0; i < u->weights->items.count; i++) {
         fsdp_node *key = u->weights->items.keys[i], *node = u->weights->items.values[i];
-        bool is_unknown = node->type == FSDP_NODE_TENSOR && !node->marked;
+        bool is_unknown = node->type == FSDP_NODE_TENSOR && node->tensor->role != FSDP_ROLE_BUFFER;
         fsdp_node address = address_of(is_unknown ? node->tensor : NULL);
         const fsdp_node *parameter = fsdp_dict_get(u->spent, &address);
 
-        node->marked = false;
         if (fsdp_dict_get(u->spent_keys, key) || fsdp_dict_get(u->out, key))
             continue;
         if (parameter)
             node = fsdp_node_copy(u->arena, parameter);
-        else if (is_unknown && node->tensor->info.placement == FSDP_UNRECORDED)
-            node->tensor->info.placement = FSDP_PER_RANK;
         if (!fsdp_node_add(u->arena, u->out, key, node))
             return fsdp_fail_memory(err);
     }

@@ -1,4 +1,7 @@
 /* Deciding what each place of a joined tree is. */
+#include "core/distinct.h"
+#include "core/repr.h"
+#include "core/role.h"
 #include "formats/notes.h"
 #include "formats/ranks/join.h"
 #include "formats/ranks/place.h"
@@ -11,10 +14,10 @@ typedef struct {
     fsdp_arena *arena;
     size_t world_size;
     bool record_shards;
+    fsdp_buf name;
 } finisher;
 
-static fsdp_status finish(fsdp_node **out, finisher *f, fsdp_place *place, bool beside_shards,
-                          fsdp_error *err);
+static fsdp_status finish(fsdp_node **out, finisher *f, fsdp_place *place, fsdp_error *err);
 
 static int compare_boxes(const fsdp_layout *layout, size_t a, size_t b)
 {
@@ -34,96 +37,206 @@ static int by_box(const void *left, const void *right, void *layout)
     return order != 0 ? order : fsdp_order(a, b);
 }
 
-/* Without checksums this would read the whole model, so it is left to those of whole tensors. */
-static fsdp_status compare_replicas(finisher *f, fsdp_node *node, const fsdp_piece pair[2],
-                                    const fsdp_box *box, fsdp_error *err)
+/* Both lists of a place have records that start with a rank. */
+static int by_rank(const void *a, const void *b)
 {
-    const fsdp_tensor_info *info = &node->tensor->info;
-    bool agree = true;
-    fsdp_status st = FSDP_OK;
+    return fsdp_order(*(const size_t *)a, *(const size_t *)b);
+}
 
-    if (!node->marked && (fsdp_box_volume(box) == info->elements ||
-                          (pair[0].store->entry.has_crc && pair[1].store->entry.has_crc)))
-        st = fsdp_pieces_agree(&agree, f->source, pair, info->dtype, box, err);
-    if (st == FSDP_OK && !agree) {
-        fsdp_source_note(f->source, FSDP_FOUND_CONFLICT, node,
-                         "differs in %s between %s and %s; the first one's copy is used",
-                         fsdp_show_box(box).text,
-                         fsdp_files_path(f->source->files, pair[0].store->archive.file),
-                         fsdp_files_path(f->source->files, pair[1].store->archive.file));
-        node->marked = true;
+/* Sorts such a list. Unless all ranks are in it, *out has those that are. */
+static fsdp_status find_holders(fsdp_holders **out, finisher *f, fsdp_buf *list, size_t record_size,
+                                fsdp_error *err)
+{
+    size_t count = list->size / record_size;
+
+    *out = NULL;
+    if (list->failed)
+        return fsdp_fail_memory(err);
+    qsort(list->data, count, record_size, by_rank);
+    for (size_t i = 0; count < f->world_size && i < count; i++) {
+        const size_t *rank = (const size_t *)(list->data + i * record_size);
+
+        if ((!*out || fsdp_held_by(*out, *rank) == FSDP_HELD_ABSENT) &&
+            !fsdp_holders_add(out, f->arena, (fsdp_rank_range){*rank, 1, FSDP_HELD_WHOLE}))
+            return fsdp_fail_memory(err);
+        (*out)->world_size = f->world_size;
     }
+    return FSDP_OK;
+}
+
+static void name_copies(finisher *f, fsdp_node *copies)
+{
+    const fsdp_node *first = copies->items.values[fsdp_lowest_holder(copies->holders)];
+
+    copies->holders->world_size = f->world_size;
+    copies->holders->role = fsdp_guess_role(fsdp_buf_string(&f->name), copies);
+    fsdp_source_note(f->source, FSDP_FOUND_REMARK, first, "differs between ranks%s",
+                     !f->record_shards && fsdp_role_needs_all_copies(copies->holders->role)
+                         ? ", and no file records any sharding, so each copy may be a shard"
+                         : "");
+}
+
+/* All ranks' pieces of a sharded tensor. */
+typedef struct {
+    finisher *f;
+    fsdp_piece *pieces;
+    fsdp_layout boxes;
+    fsdp_replica *replicas; /* by piece; `piece` is its box's place among those that are kept */
+    bool differ;
+    size_t *listed; /* the pieces that are not empty, in the order of their ranks */
+} shards;
+
+static fsdp_status compare_replica(shards *s, size_t first, size_t other, fsdp_dtype dtype,
+                                   fsdp_error *err)
+{
+    fsdp_box box = fsdp_layout_box(&s->boxes, first);
+    fsdp_status st = fsdp_piece_locate(&s->pieces[first], s->f->source, dtype, &box, err);
+    bool agree = true;
+
+    if (st == FSDP_OK)
+        st = fsdp_piece_locate(&s->pieces[other], s->f->source, dtype, &box, err);
+    if (st == FSDP_OK)
+        st =
+            fsdp_pieces_agree(&agree, s->f->source,
+                              (fsdp_piece[]){s->pieces[first], s->pieces[other]}, dtype, &box, err);
+    s->replicas[other] =
+        (fsdp_replica){.piece = s->replicas[first].piece, .content = agree ? first : other};
+    s->differ |= !agree;
     return st;
 }
 
-/* Keeps the first piece for each box that is not empty. */
-static fsdp_status drop_replicas(fsdp_piece_list *kept, finisher *f, fsdp_node *node,
-                                 const fsdp_piece_list *all, fsdp_error *err)
+/* Gives the tensor the first piece for each box that is not empty. */
+static fsdp_status drop_replicas(fsdp_tensor *tensor, shards *s, fsdp_error *err)
 {
-    const fsdp_piece *pieces = (const fsdp_piece *)all->pieces.data;
-    fsdp_layout layout = {.ndim = node->tensor->info.ndim,
-                          .count = all->pieces.size / sizeof *pieces,
-                          .records = (const uint64_t *)all->records.data};
-    size_t *order = calloc(layout.count + 1, sizeof *order), first = 0;
+    size_t *order = s->listed, first = 0;
+    fsdp_piece_list kept = {0};
     fsdp_status st = FSDP_OK;
 
-    if (!order || all->pieces.failed || all->records.failed) {
-        free(order);
-        return fsdp_fail_memory(err);
-    }
-    for (size_t i = 0; i < layout.count; i++)
+    for (size_t i = 0; i < s->boxes.count; i++)
         order[i] = i;
-    qsort_r(order, layout.count, sizeof *order, by_box, &layout);
-    for (size_t i = 0; st == FSDP_OK && i < layout.count; i++) {
-        fsdp_box box = fsdp_layout_box(&layout, order[i]);
+    qsort_r(order, s->boxes.count, sizeof *order, by_box, &s->boxes);
+    for (size_t i = 0, count = 0; st == FSDP_OK && i < s->boxes.count; i++) {
+        fsdp_box box = fsdp_layout_box(&s->boxes, order[i]);
 
         if (fsdp_box_volume(&box) == 0)
             continue;
-        if (i > 0 && compare_boxes(&layout, order[i - 1], order[i]) == 0) {
-            st = compare_replicas(f, node, (fsdp_piece[]){pieces[first], pieces[order[i]]}, &box,
-                                  err);
+        if (i > 0 && compare_boxes(&s->boxes, order[i - 1], order[i]) == 0) {
+            st = compare_replica(s, first, order[i], tensor->info.dtype, err);
         } else {
             first = order[i];
-            fsdp_piece_list_add(kept, &box, &pieces[first]);
+            s->replicas[first] = (fsdp_replica){.piece = count++, .content = first};
+            fsdp_piece_list_add(&kept, &box, &s->pieces[first]);
         }
     }
-    node->marked = false;
-    free(order);
+    if (st == FSDP_OK)
+        st = fsdp_piece_list_give(tensor, s->f->arena, &kept, err);
+    fsdp_piece_list_free(&kept);
+    if (st != FSDP_OK)
+        return st;
+    st = fsdp_layout_check_tiling(tensor->layout, err);
+    if (st == FSDP_ERR_DAMAGED)
+        fsdp_error_prefix(err, "%s may lack a rank's file", s->f->source->path);
+    return st;
+}
+
+static fsdp_status make_copy(fsdp_tensor **out, const fsdp_distinct *distinct, const size_t *chosen,
+                             fsdp_error *err)
+{
+    const shards *s = distinct->context;
+    const fsdp_tensor *tensor = distinct->tensor;
+    fsdp_piece_list list = {0};
+
+    *out = fsdp_arena_copy(s->f->arena, tensor, sizeof *tensor);
+    if (!*out)
+        return fsdp_fail_memory(err);
+    for (size_t i = 0; i < tensor->layout->count; i++) {
+        fsdp_box box = fsdp_layout_box(tensor->layout, i);
+
+        fsdp_piece_list_add(&list, &box, &s->pieces[s->listed[chosen[i]]]);
+    }
+    return fsdp_piece_list_give(*out, s->f->arena, &list, err);
+}
+
+/* *out is the tensor's node, and becomes that of its copies. */
+static fsdp_status keep_distinct(fsdp_node **out, shards *s, const fsdp_place *place,
+                                 fsdp_error *err)
+{
+    const fsdp_rank_pieces *given = (const fsdp_rank_pieces *)place->shards.data;
+    fsdp_buf replicas = {0};
+    size_t count = 0;
+    fsdp_status st;
+
+    for (size_t i = 0; i < place->shards.size / sizeof *given; i++) {
+        for (size_t piece = given[i].first; piece < given[i].first + given[i].count; piece++) {
+            fsdp_box box = fsdp_layout_box(&s->boxes, piece);
+
+            if (fsdp_box_volume(&box) == 0)
+                continue;
+            s->replicas[piece].rank = given[i].rank;
+            fsdp_buf_add(&replicas, &s->replicas[piece], sizeof(fsdp_replica));
+            s->listed[count++] = piece;
+        }
+    }
+    st = replicas.failed
+             ? fsdp_fail_memory(err)
+             : fsdp_distinct_copies(out, s->f->arena,
+                                    &(fsdp_distinct){.tensor = place->sharded,
+                                                     .replicas = (fsdp_replica *)replicas.data,
+                                                     .replica_count = count,
+                                                     .world_size = s->f->world_size,
+                                                     .holders = (*out)->holders,
+                                                     .make = make_copy,
+                                                     .context = s},
+                                    err);
+    if (st == FSDP_OK)
+        name_copies(s->f, *out);
+    fsdp_buf_free(&replicas);
+    return st;
+}
+
+static fsdp_status join_shards(fsdp_node **out, finisher *f, fsdp_place *place, fsdp_error *err)
+{
+    size_t count = place->pieces.pieces.size / sizeof(fsdp_piece);
+    shards s = {.f = f,
+                .pieces = (fsdp_piece *)place->pieces.pieces.data,
+                .boxes = {.ndim = place->sharded->info.ndim,
+                          .count = count,
+                          .records = (const uint64_t *)place->pieces.records.data},
+                .replicas = calloc(count + 1, sizeof(fsdp_replica)),
+                .listed = calloc(count + 1, sizeof(size_t))};
+    fsdp_status st = fsdp_node_made(out, fsdp_node_new_tensor(f->arena, place->sharded), err);
+
+    if (!s.replicas || !s.listed || place->pieces.pieces.failed || place->pieces.records.failed)
+        st = fsdp_fail_memory(err);
+    if (st == FSDP_OK)
+        st = find_holders(&(*out)->holders, f, &place->shards, sizeof(fsdp_rank_pieces), err);
+    if (st == FSDP_OK)
+        st = drop_replicas(place->sharded, &s, err);
+    if (st == FSDP_OK && s.differ)
+        st = keep_distinct(out, &s, place, err);
+    free(s.replicas);
+    free(s.listed);
+    fsdp_buf_free(&place->shards);
+    fsdp_piece_list_free(&place->pieces);
     return st;
 }
 
 static fsdp_status finish_sharded(fsdp_node **out, finisher *f, fsdp_place *place, fsdp_error *err)
 {
-    fsdp_tensor *tensor = place->sharded;
-    fsdp_piece_list kept = {0};
-    fsdp_status st = fsdp_node_made(out, fsdp_node_new_tensor(f->arena, tensor), err);
+    const fsdp_tensor *tensor = place->sharded;
 
     /* A rank that has all of a sharded tensor may not have known it for one. */
     for (size_t i = 0; i < fsdp_copy_count(place); i++) {
-        const fsdp_node *copy = fsdp_copy_at(place, i)->node;
+        const fsdp_rank_copy *copy = fsdp_copy_at(place, i);
+        const fsdp_node *node = copy->node;
 
-        if (copy->type != FSDP_NODE_TENSOR || copy->tensor->info.dtype != tensor->info.dtype ||
-            !fsdp_tensor_same_shape(copy->tensor, tensor))
+        if (node->type != FSDP_NODE_TENSOR || node->tensor->info.dtype != tensor->info.dtype ||
+            !fsdp_tensor_same_shape(node->tensor, tensor))
             return fsdp_damaged(err, "it is a sharded tensor on some ranks, but not on rank %zu",
-                                fsdp_copy_at(place, i)->rank);
-        fsdp_piece_list_add_all(&place->pieces, copy->tensor);
+                                copy->rank);
+        fsdp_place_add_pieces(place, copy->rank, node->tensor);
     }
-    if (st == FSDP_OK)
-        st = drop_replicas(&kept, f, *out, &place->pieces, err);
-    if (st == FSDP_OK)
-        st = fsdp_piece_list_give(tensor, f->arena, &kept, err);
-    if (st == FSDP_OK)
-        st = fsdp_layout_check_tiling(tensor->layout, err);
-    if (st == FSDP_ERR_DAMAGED)
-        fsdp_error_prefix(err, "%s may lack a rank's file", f->source->path);
-    fsdp_piece_list_free(&kept);
-    fsdp_piece_list_free(&place->pieces);
-    return st;
-}
-
-static int by_rank(const void *a, const void *b)
-{
-    return fsdp_order(((const fsdp_rank_copy *)a)->rank, ((const fsdp_rank_copy *)b)->rank);
+    return join_shards(out, f, place, err);
 }
 
 /* A rank that saved nothing there gets an empty dict. The copies are in order. */
@@ -141,42 +254,30 @@ static fsdp_status keep_per_rank(fsdp_node **out, finisher *f, const fsdp_place 
             node->tensor->info.placement = FSDP_PER_RANK;
             st = fsdp_clone_tensor(&node, f->arena, node->tensor, err);
         }
-        if (st == FSDP_OK && !fsdp_node_add(f->arena, *out, NULL, node))
+        if (st == FSDP_OK &&
+            (!fsdp_node_add(f->arena, *out, NULL, node) ||
+             (has_copy && !fsdp_holders_add(&(*out)->holders, f->arena,
+                                            (fsdp_rank_range){rank, 1, FSDP_HELD_WHOLE}))))
             st = fsdp_fail_memory(err);
-        if (st == FSDP_OK && has_copy && next == 1)
-            fsdp_source_note(f->source, FSDP_FOUND_REMARK, node,
-                             "differs between ranks, and is kept for each rank");
     }
+    if (st == FSDP_OK && (*out)->holders)
+        name_copies(f, *out);
     return st;
 }
 
-static fsdp_status finish_copies(fsdp_node **out, finisher *f, fsdp_place *place,
-                                 bool beside_shards, fsdp_error *err)
+static fsdp_status finish_copies(fsdp_node **out, finisher *f, fsdp_place *place, fsdp_error *err)
 {
-    size_t first_rank = fsdp_copy_at(place, 0)->rank;
-    fsdp_tensor *tensor;
+    fsdp_holders *holders;
+    fsdp_status st = find_holders(&holders, f, &place->copies, sizeof(fsdp_rank_copy), err);
 
-    qsort(place->copies.data, fsdp_copy_count(place), sizeof(fsdp_rank_copy), by_rank);
-    *out = fsdp_copy_at(place, 0)->node;
-    tensor = (*out)->type == FSDP_NODE_TENSOR ? (*out)->tensor : NULL;
-    if (!place->differs) {
-        if (tensor)
-            tensor->info.placement = FSDP_UNRECORDED;
-        return FSDP_OK;
-    }
-    if (tensor && !f->record_shards)
-        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
-                         "it differs between ranks %zu and %zu, and a record of how it was sharded "
-                         "is missing from the files, which have no DTensor, ShardedTensor or "
-                         "fairscale metadata; exclude it, or give one rank's file",
-                         first_rank, place->differing_rank);
-    if (!tensor || !beside_shards || place->shape_differs ||
-        tensor->info.placement == FSDP_PER_RANK)
+    if (st != FSDP_OK)
+        return st;
+    if (place->differs)
         return keep_per_rank(out, f, place, err);
-    fsdp_source_note(
-        f->source, FSDP_FOUND_CONFLICT, *out,
-        "is not sharded, but differs between ranks %zu and %zu; rank %zu's copy is used",
-        first_rank, place->differing_rank, fsdp_copy_at(place, 0)->rank);
+    *out = fsdp_copy_at(place, 0)->node;
+    (*out)->holders = holders;
+    if ((*out)->type == FSDP_NODE_TENSOR)
+        (*out)->tensor->info.placement = FSDP_UNRECORDED;
     return FSDP_OK;
 }
 
@@ -195,28 +296,27 @@ static fsdp_status finish_container(fsdp_node **out, finisher *f, fsdp_place *pl
                                     fsdp_error *err)
 {
     fsdp_status st = fsdp_node_made(out, fsdp_node_new(f->arena, place->type), err);
-    bool has_shards = false, has_leaves = place->sharded != NULL;
+    bool has_leaves = place->sharded != NULL;
 
     for (size_t i = 0; i < fsdp_copy_count(place); i++)
         has_leaves |= !is_vacant(fsdp_copy_at(place, i)->node);
     if (has_leaves)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
                          "it is a subtree on some ranks and one entry on others; exclude it");
-    for (size_t i = 0; i < place->children->items.count; i++)
-        has_shards |= child_at(place, i)->sharded != NULL;
     for (size_t i = 0; st == FSDP_OK && i < place->children->items.count; i++) {
         fsdp_node *key = place->type == FSDP_NODE_DICT ? place->children->items.keys[i] : NULL;
+        size_t before = fsdp_name_enter(&f->name, place->children, i, f->name.size == 0);
         fsdp_node *child = NULL;
 
-        st = finish(&child, f, child_at(place, i), has_shards, err);
+        st = finish(&child, f, child_at(place, i), err);
+        f->name.size = before;
         if (st == FSDP_OK && !fsdp_node_add(f->arena, *out, key, child))
             st = fsdp_fail_memory(err);
     }
     return st;
 }
 
-static fsdp_status finish(fsdp_node **out, finisher *f, fsdp_place *place, bool beside_shards,
-                          fsdp_error *err)
+static fsdp_status finish(fsdp_node **out, finisher *f, fsdp_place *place, fsdp_error *err)
 {
     fsdp_status st = FSDP_OK;
     fsdp_error cause;
@@ -224,7 +324,7 @@ static fsdp_status finish(fsdp_node **out, finisher *f, fsdp_place *place, bool 
     if (!place->refusal)
         st = place->children  ? finish_container(out, f, place, &cause)
              : place->sharded ? finish_sharded(out, f, place, &cause)
-                              : finish_copies(out, f, place, beside_shards, &cause);
+                              : finish_copies(out, f, place, &cause);
     if (st != FSDP_OK)
         st = fsdp_place_refuse(place, f->source, &cause, err);
     if (place->refusal) {
@@ -239,8 +339,16 @@ fsdp_status fsdp_join_finish(fsdp_join *join, size_t world_size, bool record_sha
 {
     fsdp_catalog *catalog = &join->source->catalog;
     finisher f = {join->source, &catalog->arena, world_size, record_shards};
+    fsdp_status st;
 
     if (!join->root)
         return fsdp_damaged(err, "the index is garbled");
-    return finish_container(&catalog->root, &f, join->root, err);
+    if (join->highest_rank >= FSDP_MAX_FILES)
+        return fsdp_damaged(err, "a file's rank is over the limit of %zu", FSDP_MAX_FILES - 1);
+    f.world_size = fsdp_max(world_size, join->highest_rank + 1);
+    st = finish_container(&catalog->root, &f, join->root, err);
+    if (st == FSDP_OK)
+        st = fsdp_buf_check(&f.name, err);
+    fsdp_buf_free(&f.name);
+    return st;
 }

@@ -4,6 +4,7 @@
 #include "formats/formats.h"
 #include "formats/glance.h"
 #include "formats/listing.h"
+#include "formats/notes.h"
 #include "formats/ranks/fairscale.h"
 #include "formats/ranks/flat.h"
 #include "formats/ranks/join.h"
@@ -25,6 +26,7 @@ typedef struct {
     fsdp_source *source;
     fsdp_join join;
     fsdp_interner families;
+    fsdp_node **damage; /* by family: an unreadable node, if it lacks a file or has a bad one */
     fsdp_buf members;
     uint64_t world_size;
     bool has_shards;
@@ -125,6 +127,18 @@ static fsdp_status find_rank(uint64_t *out, reader *r, const fsdp_rank_name *nam
     return FSDP_OK;
 }
 
+/* Damage costs only its own family, and in a salvage only what its file held. */
+static fsdp_status note_damage(reader *r, size_t family, fsdp_status st, fsdp_error *err)
+{
+    if (st != FSDP_ERR_DAMAGED)
+        return st;
+    if (r->families.count == 1 && !r->source->salvages)
+        return fsdp_suggest_salvage(st, err);
+    return r->damage[family]
+               ? FSDP_OK
+               : fsdp_node_unreadable(&r->damage[family], &r->source->catalog.arena, err, err);
+}
+
 static fsdp_status add_file(reader *r, const fsdp_listed_file *listed, fsdp_error *err)
 {
     fsdp_rank_name name = fsdp_parse_rank_name(listed->name);
@@ -151,7 +165,9 @@ static fsdp_status add_file(reader *r, const fsdp_listed_file *listed, fsdp_erro
         st = fsdp_join_add(
             &r->join, r->families.count > 1 ? fsdp_interned_text(&r->families, m.family) : NULL,
             m.rank, root, err);
-    fsdp_buf_add(&r->members, &m, sizeof m);
+    if (st == FSDP_OK)
+        fsdp_buf_add(&r->members, &m, sizeof m);
+    st = note_damage(r, m.family, st, err);
     fsdp_arena_free(&arena);
     return st == FSDP_OK ? fsdp_buf_check(&r->members, err) : st;
 }
@@ -190,7 +206,7 @@ static fsdp_status check_family(const reader *r, const member *members, size_t c
     return st;
 }
 
-static fsdp_status check_families(const reader *r, fsdp_error *err)
+static fsdp_status check_families(reader *r, fsdp_error *err)
 {
     member *members = (member *)r->members.data;
     size_t count = r->members.size / sizeof *members;
@@ -201,9 +217,34 @@ static fsdp_status check_families(const reader *r, fsdp_error *err)
     for (size_t i = 0, end = 0; st == FSDP_OK && i < count; i = end) {
         while (end < count && members[end].family == members[i].family)
             end++;
-        st = check_family(r, members + i, end - i, err);
+        st = note_damage(r, members[i].family, check_family(r, members + i, end - i, err), err);
     }
     return st;
+}
+
+static fsdp_status mark_damage(reader *r, size_t family, fsdp_error *err)
+{
+    fsdp_catalog *catalog = &r->source->catalog;
+    const char *name = fsdp_interned_text(&r->families, family);
+    fsdp_node *key = fsdp_node_new_text(&catalog->arena, FSDP_NODE_STRING, name, strlen(name));
+    fsdp_node *damage = r->damage[family], **tree = &catalog->root;
+    size_t position;
+
+    damage->text.may_be_subtree = true;
+    if (!*tree)
+        return fsdp_damaged(err, "%s", damage->text.data);
+    if (r->families.count > 1) {
+        if (!key || !fsdp_dict_position(&position, catalog->root, key))
+            return fsdp_node_add(&catalog->arena, catalog->root, key, damage)
+                       ? FSDP_OK
+                       : fsdp_fail_memory(err);
+        tree = &catalog->root->items.values[position];
+    }
+    if (r->source->salvages)
+        fsdp_note_lost_rank(r->source, r->families.count > 1 ? *tree : NULL, damage->text.data);
+    else
+        *tree = damage;
+    return FSDP_OK;
 }
 
 static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_error *err)
@@ -218,12 +259,19 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
 
         st = find_family(&family, &r, &name, err);
     }
+    r.damage = fsdp_arena_alloc(&r.join.arena, r.families.count, sizeof(fsdp_node *));
+    if (st == FSDP_OK && !r.damage)
+        st = fsdp_fail_memory(err);
     while (st == FSDP_OK && fsdp_listing_next(&listed, &second))
         st = add_file(&r, &listed, err);
     if (st == FSDP_OK)
         st = check_families(&r, err);
-    if (st == FSDP_OK)
+    if (st == FSDP_OK && r.join.root)
         st = fsdp_join_finish(&r.join, r.world_size, r.has_shards, err);
+    for (size_t i = 0; st == FSDP_OK && i < r.families.count; i++)
+        st = r.damage[i] ? mark_damage(&r, i, err) : FSDP_OK;
+    if (st == FSDP_OK && !source->catalog.root)
+        st = fsdp_damaged(err, "the index is garbled");
     if (st == FSDP_OK) {
         fsdp_note_flat_vectors(source, source->catalog.root);
         st = fsdp_pieces_tie(source->catalog.root, err);

@@ -21,9 +21,11 @@ static fsdp_status describe_like(fsdp_tensor **out, fsdp_arena *arena, const fsd
     const fsdp_tensor_info *info = &tensor->info;
     fsdp_status st = fsdp_tensor_new(out, arena, info->dtype, info->ndim, info->shape, err);
 
-    if (st == FSDP_OK)
-        (*out)->info.placement = info->placement;
-    return st;
+    if (st != FSDP_OK)
+        return st;
+    (*out)->info.placement = info->placement;
+    (*out)->role = tensor->role;
+    return FSDP_OK;
 }
 
 fsdp_status fsdp_clone_tensor(fsdp_node **out, fsdp_arena *arena, const fsdp_tensor *tensor,
@@ -38,6 +40,15 @@ fsdp_status fsdp_clone_tensor(fsdp_node **out, fsdp_arena *arena, const fsdp_ten
     fsdp_piece_list_add_all(&list, tensor);
     st = fsdp_piece_list_give(clone, arena, &list, err);
     return st == FSDP_OK ? fsdp_node_made(out, fsdp_node_new_tensor(arena, clone), err) : st;
+}
+
+void fsdp_place_add_pieces(fsdp_place *place, size_t rank, const fsdp_tensor *tensor)
+{
+    fsdp_rank_pieces given = {rank, place->pieces.pieces.size / sizeof(fsdp_piece),
+                              tensor->layout->count};
+
+    fsdp_buf_add(&place->shards, &given, sizeof given);
+    fsdp_piece_list_add_all(&place->pieces, tensor);
 }
 
 static fsdp_status grow(fsdp_join *join, fsdp_place *place, const fsdp_tensor *tensor,
@@ -59,7 +70,7 @@ static fsdp_status add_shards(fsdp_join *join, fsdp_place *place, size_t rank,
 {
     const fsdp_tensor *known = place->sharded;
 
-    fsdp_piece_list_add_all(&place->pieces, tensor);
+    fsdp_place_add_pieces(place, rank, tensor);
     if (!known)
         return describe_like(&place->sharded, &join->source->catalog.arena, tensor, err);
     if (known->info.dtype == tensor->info.dtype && fsdp_tensor_same_shape(known, tensor))
@@ -93,7 +104,7 @@ static fsdp_status tensors_agree(bool *out, fsdp_source *source, const fsdp_tens
     return st;
 }
 
-static fsdp_status compare(fsdp_join *join, fsdp_place *place, size_t rank, const fsdp_node *node,
+static fsdp_status compare(fsdp_join *join, fsdp_place *place, const fsdp_node *node,
                            fsdp_error *err)
 {
     const fsdp_node *first = fsdp_copy_at(place, 0)->node;
@@ -103,13 +114,11 @@ static fsdp_status compare(fsdp_join *join, fsdp_place *place, size_t rank, cons
     bool agree = !both_tensors && fsdp_node_equal(first, node);
     fsdp_status st = FSDP_OK;
 
-    place->shape_differs |= !alike;
     if (place->differs)
         return FSDP_OK;
     if (alike)
         st = tensors_agree(&agree, join->source, first->tensor, node->tensor, err);
     place->differs = !agree;
-    place->differing_rank = rank;
     return st;
 }
 
@@ -118,7 +127,7 @@ static fsdp_status add_copy(fsdp_join *join, fsdp_place *place, size_t rank, con
 {
     fsdp_arena *arena = &join->source->catalog.arena;
     bool is_first = fsdp_copy_count(place) == 0;
-    fsdp_status st = is_first ? FSDP_OK : compare(join, place, rank, node, err);
+    fsdp_status st = is_first ? FSDP_OK : compare(join, place, node, err);
     fsdp_rank_copy copy = {.rank = rank};
 
     if (st != FSDP_OK)
@@ -210,6 +219,7 @@ fsdp_status fsdp_join_add(fsdp_join *join, const char *subtree, size_t rank, con
 {
     fsdp_place *place = join->root = join->root ? join->root : new_place(join);
 
+    join->highest_rank = fsdp_max(join->highest_rank, rank);
     if (place && subtree)
         place = make_container(join, place, FSDP_NODE_DICT)
                     ? child_of(join, place,
@@ -223,6 +233,7 @@ void fsdp_join_free(fsdp_join *join)
 {
     for (fsdp_place *place = join->places; place; place = place->next) {
         fsdp_piece_list_free(&place->pieces);
+        fsdp_buf_free(&place->shards);
         fsdp_buf_free(&place->copies);
     }
     fsdp_arena_free(&join->arena);

@@ -1,8 +1,7 @@
 /* Joining the trees that the ranks of a job saved, one at a time, into one.
  *
- * A sharded tensor gets every rank's pieces. Any other leaf is kept once if its copies agree. If
- * they differ, a tensor in a dict with sharded ones is a buffer or a counter: the lowest rank's
- * counts. Everything else becomes a per-rank entry. Both cases are noted. */
+ * A sharded tensor gets every rank's pieces. What several ranks have is kept once if their copies
+ * agree. If they differ, each rank's is kept, as a save would: see core/copies.h. */
 #ifndef FSDP_RANKS_JOIN_H
 #define FSDP_RANKS_JOIN_H
 
@@ -16,16 +15,17 @@ typedef struct fsdp_join {
     fsdp_source *source;
     bool shapes_grow; /* a sharded tensor's shape is the largest that any rank gives */
     fsdp_arena arena;
+    size_t highest_rank;
     struct fsdp_place *root, *places;
 } fsdp_join;
 
-/* The tree goes under `subtree` unless that is NULL, and may be freed afterwards. A tensor whose
- * placement is FSDP_PER_RANK is never taken for a buffer. */
+/* The tree goes under `subtree` unless that is NULL, and may be freed afterwards. */
 fsdp_status fsdp_join_add(fsdp_join *join, const char *subtree, size_t rank, const fsdp_node *tree,
                           fsdp_error *err);
 
-/* Sets the catalog's root. All ranks are below `world_size`. Unless the files are known to
- * `record_shards`, a tensor that differs may be a shard too, and becomes unreadable. */
+/* Sets the catalog's root. All ranks are below `world_size`, unless that is 0 for unknown.
+ * Unless the files are known to `record_shards`, a note says that a tensor that differs may be one.
+ */
 fsdp_status fsdp_join_finish(fsdp_join *join, size_t world_size, bool record_shards,
                              fsdp_error *err);
 void fsdp_join_free(fsdp_join *join);

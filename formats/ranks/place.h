@@ -9,6 +9,11 @@ typedef struct fsdp_rank_copy {
     fsdp_node *node; /* in the catalog's arena; equal copies may share one */
 } fsdp_rank_copy;
 
+/* Which of a place's pieces one rank gave. */
+typedef struct fsdp_rank_pieces {
+    size_t rank, first, count;
+} fsdp_rank_pieces;
+
 typedef struct fsdp_place {
     fsdp_node *refusal; /* why it is unreadable */
 
@@ -17,10 +22,10 @@ typedef struct fsdp_place {
 
     fsdp_tensor *sharded; /* as yet without its pieces */
     fsdp_piece_list pieces;
+    fsdp_buf shards; /* of fsdp_rank_pieces */
 
     fsdp_buf copies; /* of any other leaf */
-    bool differs, shape_differs;
-    size_t differing_rank;
+    bool differs;
 
     struct fsdp_place *next;
 } fsdp_place;
@@ -39,6 +44,8 @@ static inline fsdp_rank_copy *fsdp_copy_at(const fsdp_place *place, size_t index
  * lack of support is passed on. */
 fsdp_status fsdp_place_refuse(fsdp_place *place, fsdp_source *source, const fsdp_error *cause,
                               fsdp_error *err);
+
+void fsdp_place_add_pieces(fsdp_place *place, size_t rank, const fsdp_tensor *tensor);
 
 /* A node for a copy of the tensor. */
 fsdp_status fsdp_clone_tensor(fsdp_node **out, fsdp_arena *arena, const fsdp_tensor *tensor,

@@ -85,5 +85,4 @@ const fsdp_format fsdp_torch_format = {
     .open = open_source,
     .create = fsdp_torch_create,
     .endings = fsdp_torch_endings,
-    .lists_ranks = true,
 };

@@ -4,6 +4,7 @@
 #include "formats/torch/pack.h"
 
 #include "core/crc.h"
+#include "formats/listed.h"
 #include "formats/torch/zip_write.h"
 
 #include <stdatomic.h>
@@ -11,7 +12,7 @@
 #include <string.h>
 
 #define TOP "archive/"
-#define FIXED_ENTRIES 3
+#define MAX_FRONT_ENTRIES 4
 
 typedef struct archive archive;
 
@@ -26,6 +27,7 @@ struct archive {
     fsdp_packed place;
     const char *pickle;
     size_t pickle_size;
+    const fsdp_buf *listed;
     storage *storages;
     size_t storage_count;
     uint64_t directory;     /* where the storages end */
@@ -53,17 +55,23 @@ static fsdp_zip_record record_of(const storage *s)
     return record;
 }
 
+static size_t front_count(const archive *a)
+{
+    return MAX_FRONT_ENTRIES - (a->listed->size == 0);
+}
+
 /* Appends the entries before the storages, and describes them. `out` is empty. */
 static void put_front(fsdp_buf *out, fsdp_zip_record *records, const archive *a)
 {
     const struct {
         const char *name, *data;
         size_t size;
-    } entries[FIXED_ENTRIES] = {{"data.pkl", a->pickle, a->pickle_size},
-                                {"byteorder", "little", strlen("little")},
-                                {"version", "3\n", strlen("3\n")}};
+    } entries[MAX_FRONT_ENTRIES] = {{"data.pkl", a->pickle, a->pickle_size},
+                                    {"byteorder", "little", strlen("little")},
+                                    {"version", "3\n", strlen("3\n")},
+                                    {FSDP_LISTED_NAME, a->listed->data, a->listed->size}};
 
-    for (size_t i = 0; i < FIXED_ENTRIES; i++) {
+    for (size_t i = 0; i < front_count(a); i++) {
         records[i] = (fsdp_zip_record){.start = out->size,
                                        .size = entries[i].size,
                                        .crc = fsdp_crc32(0, entries[i].data, entries[i].size)};
@@ -76,13 +84,13 @@ static void put_front(fsdp_buf *out, fsdp_zip_record *records, const archive *a)
 /* Appends all that follows the storages. `out` is empty. */
 static void put_back(fsdp_buf *out, const fsdp_zip_record *front, const archive *a)
 {
-    for (size_t i = 0; i < FIXED_ENTRIES + a->storage_count; i++) {
+    for (size_t i = 0; i < front_count(a) + a->storage_count; i++) {
         fsdp_zip_record record =
-            i < FIXED_ENTRIES ? front[i] : record_of(&a->storages[i - FIXED_ENTRIES]);
+            i < front_count(a) ? front[i] : record_of(&a->storages[i - front_count(a)]);
 
         fsdp_zip_put_listing(out, &record);
     }
-    fsdp_zip_put_end(out, FIXED_ENTRIES + a->storage_count, a->directory, out->size);
+    fsdp_zip_put_end(out, front_count(a) + a->storage_count, a->directory, out->size);
 }
 
 /* Writes the buffer at an offset of the archive, and empties it. */
@@ -112,7 +120,7 @@ static fsdp_status write_header(const fsdp_packer *p, const storage *s, fsdp_err
 
 static fsdp_status write_rest(const fsdp_packer *p, archive *a, fsdp_error *err)
 {
-    fsdp_zip_record front[FIXED_ENTRIES];
+    fsdp_zip_record front[MAX_FRONT_ENTRIES];
     fsdp_buf bytes = {0};
     fsdp_status st;
 
@@ -182,12 +190,15 @@ static fsdp_status lay_out(fsdp_packed *out, fsdp_packer *p, size_t file, storag
     const fsdp_buf *pickle = &p->pickler.out;
     archive *a = fsdp_arena_alloc(&p->arena, 1, sizeof *a);
     const char *kept = fsdp_arena_copy(&p->arena, pickle->data, pickle->size);
-    fsdp_zip_record front[FIXED_ENTRIES];
+    fsdp_zip_record front[MAX_FRONT_ENTRIES];
 
     if (!a || !kept)
         return fsdp_fail_memory(err);
-    *a = (archive){
-        .pickle = kept, .pickle_size = pickle->size, .storages = storages, .storage_count = count};
+    *a = (archive){.pickle = kept,
+                   .pickle_size = pickle->size,
+                   .listed = &p->listed,
+                   .storages = storages,
+                   .storage_count = count};
     p->scratch.size = 0;
     put_front(&p->scratch, front, a);
     a->directory = p->scratch.size;
@@ -286,6 +297,7 @@ void fsdp_packer_clear(fsdp_packer *packer)
     fsdp_files_free(packer->files);
     fsdp_pickler_free(&packer->pickler);
     fsdp_arena_free(&packer->arena);
+    fsdp_buf_free(&packer->listed);
     fsdp_buf_free(&packer->items);
     fsdp_buf_free(&packer->archives);
     fsdp_buf_free(&packer->scratch);

@@ -11,6 +11,7 @@ typedef struct fsdp_packer {
     fsdp_sink sink;
     fsdp_files *files;
     fsdp_pickler pickler;
+    fsdp_buf listed; /* unless empty, a further entry of each archive: see formats/listed.h */
     size_t first_file, file_count; /* those that this process writes; all are laid out */
 
     fsdp_arena arena;

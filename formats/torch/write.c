@@ -1,5 +1,7 @@
 #include "formats/torch/write.h"
 
+#include "formats/listed.h"
+#include "formats/torch/emit.h"
 #include "formats/torch/pack.h"
 
 #include <stdlib.h>
@@ -10,6 +12,20 @@ static void release(fsdp_sink *sink)
 {
     fsdp_packer_clear((fsdp_packer *)sink);
     free(sink);
+}
+
+static fsdp_status pickle_listed(fsdp_buf *out, const fsdp_node *root, fsdp_error *err)
+{
+    size_t opening;
+
+    fsdp_emit_op_with(out, OP_PROTO, 2, 1);
+    opening = out->size;
+    fsdp_listed_emit(out, root);
+    if (out->size > opening)
+        fsdp_emit_op(out, OP_STOP);
+    else
+        out->size = 0;
+    return fsdp_buf_check(out, err);
 }
 
 fsdp_status fsdp_torch_create(fsdp_sink **out, const fsdp_target *target, fsdp_error *err)
@@ -27,6 +43,8 @@ fsdp_status fsdp_torch_create(fsdp_sink **out, const fsdp_target *target, fsdp_e
     st = fsdp_packer_init(packer, 1, err);
     if (st == FSDP_OK)
         st = fsdp_files_add(packer->files, NULL, target->path, err);
+    if (st == FSDP_OK)
+        st = pickle_listed(&packer->listed, target->catalog->root, err);
     if (st == FSDP_OK)
         st = fsdp_pack_tree(&place, packer, 0, target->catalog->root, err);
     if (st != FSDP_OK)

@@ -43,7 +43,10 @@ static void list_leaves(walk *w, const fsdp_entry *parent, bool is_root)
         fsdp_entry child = *parent;
 
         child.node = node->items.values[i];
+        if (child.node->holders && node->type != FSDP_NODE_PER_RANK)
+            child.holders = child.node->holders;
         if (node->type == FSDP_NODE_PER_RANK) {
+            child.per_rank = node;
             child.leaf.ranks = node->items.count;
             child.leaf.rank = i;
         } else {

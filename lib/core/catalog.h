@@ -6,8 +6,10 @@
 
 typedef struct fsdp_entry {
     fsdp_leaf leaf;
-    fsdp_node *node;    /* leaf.node, writable */
-    uint64_t path_hash; /* tells apart two paths with one name */
+    fsdp_node *node;                    /* leaf.node, writable */
+    uint64_t path_hash;                 /* tells apart two paths with one name */
+    const fsdp_node *per_rank;          /* the per-rank node above it, or NULL */
+    const struct fsdp_holders *holders; /* its own, or else the nearest above it */
 } fsdp_entry;
 
 typedef struct fsdp_catalog {

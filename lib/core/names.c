@@ -3,6 +3,8 @@
 #include <ctype.h>
 #include <string.h>
 
+#define NAMES_IN_A_MESSAGE 5
+
 static bool is_wrapper(const char *part, size_t size)
 {
     static const char *const wrappers[] = {"_fsdp_wrapped_module", "_fpw_module",
@@ -57,4 +59,17 @@ bool fsdp_append_renamed(fsdp_buf *out, const char *name, size_t size, const cha
         fsdp_buf_text(out, ".");
     fsdp_buf_add(out, name + at, size - at);
     return true;
+}
+
+void fsdp_name_list_add(fsdp_name_list *list, const char *name)
+{
+    if (list->count++ < NAMES_IN_A_MESSAGE)
+        fsdp_buf_printf(&list->text, "%s'%.120s'", list->count > 1 ? ", " : "", name);
+}
+
+const char *fsdp_name_list_text(fsdp_name_list *list)
+{
+    if (list->count > NAMES_IN_A_MESSAGE)
+        fsdp_buf_printf(&list->text, " and %zu more", list->count - NAMES_IN_A_MESSAGE);
+    return fsdp_buf_string(&list->text);
 }

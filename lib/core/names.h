@@ -1,5 +1,5 @@
 /* Changing one dotted name: dropping the parts that PyTorch's wrappers add, or replacing a prefix.
- */
+ * And listing names in a message. */
 #ifndef FSDP_CORE_NAMES_H
 #define FSDP_CORE_NAMES_H
 
@@ -16,5 +16,16 @@ void fsdp_append_unwrapped(fsdp_buf *out, const char *name, size_t size);
  * "layers.1" does not fit "layers.10", appends the new name and returns true. Between whole parts,
  * it makes no difference whether either side ends in a dot. */
 bool fsdp_append_renamed(fsdp_buf *out, const char *name, size_t size, const char *rule);
+
+/* The first few of some names, for a message. Start from {0}, and free `text`. */
+typedef struct fsdp_name_list {
+    size_t count;
+    fsdp_buf text;
+} fsdp_name_list;
+
+void fsdp_name_list_add(fsdp_name_list *list, const char *name);
+
+/* Once, at the end: "'a', 'b' and 3 more". */
+const char *fsdp_name_list_text(fsdp_name_list *list);
 
 #endif

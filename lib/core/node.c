@@ -109,6 +109,7 @@ fsdp_node *fsdp_node_copy(fsdp_arena *arena, const fsdp_node *node)
     if (!fsdp_node_is_container(node)) {
         *copy = *node;
         copy->marked = copy->bound = copy->fixed = false;
+        copy->holders = NULL;
         if (!fsdp_node_has_text(node))
             return copy;
         copy->text.data = fsdp_arena_copy(arena, node->text.data, node->text.size);

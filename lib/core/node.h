@@ -10,10 +10,11 @@
 
 struct fsdp_node {
     fsdp_node_type type;
-    bool big;    /* an int beyond 64 bits, held in `text` as decimal digits */
-    bool marked; /* for whoever is building the tree */
-    bool bound;  /* in a state: an int or float that lives in `variable` */
-    bool fixed;  /* in a state: a value that a load must find unchanged */
+    bool big;                     /* an int beyond 64 bits, held in `text` as decimal digits */
+    bool marked;                  /* for whoever is building the tree */
+    bool bound;                   /* in a state: an int or float that lives in `variable` */
+    bool fixed;                   /* in a state: a value that a load must find unchanged */
+    struct fsdp_holders *holders; /* if not all ranks saved it, or their copies differ; else NULL */
     union {
         struct {
             union {
@@ -63,7 +64,7 @@ fsdp_node *fsdp_node_new_decimal(fsdp_arena *arena, const char *text);
 fsdp_status fsdp_node_unreadable(fsdp_node **out, fsdp_arena *arena, const fsdp_error *cause,
                                  fsdp_error *err);
 
-/* A deep copy. Tensors are shared, not copied. */
+/* A deep copy, without holders. Tensors are shared, not copied. */
 fsdp_node *fsdp_node_copy(fsdp_arena *arena, const fsdp_node *node);
 
 /* Adds to a container. `key` is for a dict, which must not have it yet. False if memory runs out

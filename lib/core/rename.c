@@ -352,6 +352,8 @@ static fsdp_node *rebuild(renamer *r, fsdp_node *container, place at)
                    : NULL;
     }
     kept = fsdp_node_new(r->arena, FSDP_NODE_PER_RANK);
+    if (kept)
+        kept->holders = container->holders;
     at.is_per_rank = true;
     for (size_t i = 0; r->failure.status == FSDP_OK && i < container->items.count; i++) {
         fsdp_node *own = container->items.values[i];

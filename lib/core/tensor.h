@@ -9,7 +9,7 @@
 typedef struct fsdp_tensor {
     fsdp_tensor_info info;
     const fsdp_layout *layout;
-    fsdp_role role;    /* in a state or a plan */
+    fsdp_role role;    /* where the trainer or the format says */
     size_t id;         /* its place in the catalog's list */
     bool sequential;   /* its source wants each piece read from front to back, by one thread */
     bool has_replicas; /* in a plan: several ranks hold some piece of it */

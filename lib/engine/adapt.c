@@ -1,7 +1,9 @@
 #include "engine/adapt.h"
 
 #include "core/cast.h"
+#include "core/copies.h"
 #include "core/crc.h"
+#include "core/quantized.h"
 #include "engine/executor.h"
 #include "engine/select.h"
 #include "engine/weights.h"
@@ -108,6 +110,11 @@ static fsdp_status read_cast(reader *r, const fsdp_request *request, fsdp_reques
             r->crc ^= contribution(stored);
             r->bytes += stored->size;
         }
+        if (!fsdp_cast_fits(to->info.dtype, stored->data, from->info.dtype, some))
+            return fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                             "it has finite values that are too large for %s; cast to a dtype of a "
+                             "wider range, or leave it as it is with --keep-dtype '%s'",
+                             fsdp_dtype_name(to->info.dtype), to->info.name);
         fsdp_cast((char *)request->data + done * to_size, to->info.dtype, stored->data,
                   from->info.dtype, some);
     }
@@ -162,24 +169,26 @@ fsdp_status fsdp_check_cast_inputs(const fsdp_source *adapted, fsdp_error *err)
 }
 
 /* The containers, with proxies for tensors. Keys and values are shared. */
-static fsdp_node *copy_tree(fsdp_arena *arena, fsdp_node *node, proxy *proxies, bool lists_ranks)
+static fsdp_node *copy_tree(fsdp_arena *arena, fsdp_node *node, proxy *proxies)
 {
+    bool is_tensor = node->type == FSDP_NODE_TENSOR;
     fsdp_node *copy;
 
-    if (node->type == FSDP_NODE_TENSOR)
-        return fsdp_node_new_tensor(arena, &proxies[node->tensor->id].tensor);
-    if (fsdp_node_is_leaf(node))
+    if (!is_tensor && fsdp_node_is_leaf(node))
         return node;
-    copy = fsdp_node_new(arena, lists_ranks && node->type == FSDP_NODE_PER_RANK ? FSDP_NODE_LIST
-                                                                                : node->type);
-    for (size_t i = 0; i < node->items.count; i++)
+    copy = is_tensor ? fsdp_node_new_tensor(arena, &proxies[node->tensor->id].tensor)
+                     : fsdp_node_new(arena, node->type);
+    if (!copy)
+        return NULL;
+    copy->holders = node->holders;
+    for (size_t i = 0; i < fsdp_node_count(node); i++)
         if (!fsdp_node_add(arena, copy, node->items.keys ? node->items.keys[i] : NULL,
-                           copy_tree(arena, node->items.values[i], proxies, lists_ranks)))
+                           copy_tree(arena, node->items.values[i], proxies)))
             return NULL;
     return copy;
 }
 
-static proxy *make_proxies(fsdp_arena *arena, const fsdp_catalog *input, bool lists_ranks)
+static proxy *make_proxies(fsdp_arena *arena, const fsdp_catalog *input)
 {
     proxy *proxies = fsdp_arena_alloc(arena, input->tensor_count, sizeof *proxies);
 
@@ -189,8 +198,6 @@ static proxy *make_proxies(fsdp_arena *arena, const fsdp_catalog *input, bool li
         proxies[i] =
             (proxy){.tensor = *original, .original = original, .read_crc = original->info.crc64};
         proxies[i].tensor.stored = &proxies[i];
-        if (lists_ranks && original->info.placement == FSDP_PER_RANK)
-            proxies[i].tensor.info.placement = FSDP_REPLICATED;
     }
     return proxies;
 }
@@ -213,35 +220,70 @@ static bool keep_dtypes(const fsdp_catalog *input, const fsdp_catalog *output, p
     return matched;
 }
 
-static void cast_tensors(const fsdp_catalog *catalog, fsdp_dtype dtype, fsdp_report *report)
+static bool is_to_be_cast(const fsdp_tensor *tensor, fsdp_dtype dtype)
 {
-    const char *counter = NULL;
+    return fsdp_dtype_can_cast(tensor->info.dtype) && tensor->info.dtype != dtype &&
+           !proxy_of(tensor)->keeps_dtype;
+}
 
+/* `spared` is by tensor id. */
+static void spare(const fsdp_catalog *catalog, const bool *spared, const char *what,
+                  fsdp_dtype dtype, fsdp_report *report)
+{
+    const char *first = NULL;
+    size_t count = 0;
+
+    for (size_t i = 0; i < catalog->tensor_count; i++) {
+        if (!spared[i] || !is_to_be_cast(catalog->tensors[i], dtype))
+            continue;
+        proxy_of(catalog->tensors[i])->keeps_dtype = true;
+        first = count++ == 0 ? catalog->tensors[i]->info.name : first;
+    }
+    if (first)
+        fsdp_report_add(report, (fsdp_finding){.type = FSDP_FOUND_REMARK, .name = first},
+                        "%s keep their dtype, and are not cast to %s: %zu, such as '%s'", what,
+                        fsdp_dtype_name(dtype), count, first);
+}
+
+static fsdp_status cast_tensors(fsdp_catalog *catalog, fsdp_dtype dtype, fsdp_report *report,
+                                fsdp_error *err)
+{
+    bool *counters = fsdp_arena_alloc(&catalog->arena, catalog->tensor_count, sizeof(bool));
+    bool *quantized = fsdp_arena_alloc(&catalog->arena, catalog->tensor_count, sizeof(bool));
+    fsdp_status st = counters && quantized ? fsdp_find_quantized(quantized, catalog, err)
+                                           : fsdp_fail_memory(err);
+
+    if (st != FSDP_OK)
+        return st;
+    for (size_t i = 0; i < catalog->entry_count; i++)
+        if (fsdp_is_step_counter(&catalog->entries[i]))
+            counters[catalog->entries[i].node->tensor->id] = true;
+    spare(catalog, counters, "step counters", dtype, report);
+    spare(catalog, quantized, "float8 and packed weights and their scales", dtype, report);
     for (size_t i = 0; i < catalog->tensor_count; i++) {
         fsdp_tensor_info *info = &catalog->tensors[i]->info;
 
-        if (!fsdp_dtype_can_cast(info->dtype) || info->dtype == dtype ||
-            proxy_of(catalog->tensors[i])->keeps_dtype)
+        if (!is_to_be_cast(catalog->tensors[i], dtype))
             continue;
-        if (!counter && info->ndim == 0 && fsdp_ends_with(info->name, "step") &&
-            fsdp_dtype_size(dtype) < sizeof(float))
-            counter = info->name;
         info->dtype = dtype;
         info->bytes = info->elements * fsdp_dtype_size(dtype);
         info->has_crc64 = false;
     }
-    if (counter)
-        fsdp_report_remark(report,
-                           "step counts such as '%s' are rounded to %s too; to resume training, "
-                           "keep the dtype of '*step'",
-                           counter, fsdp_dtype_name(dtype));
+    return FSDP_OK;
+}
+
+/* The number of ranks whose differing copies the output can keep. */
+static size_t ranks_kept(const fsdp_format *format, size_t shards)
+{
+    return format->keeps_ranks ? shards : 0;
 }
 
 bool fsdp_needs_adapting(const fsdp_source *input, const fsdp_format *format, size_t shards,
                          const fsdp_write_options *options)
 {
-    for (size_t i = 0; format->lists_ranks && i < input->catalog.entry_count; i++)
-        if (input->catalog.entries[i].leaf.ranks > 0)
+    for (const fsdp_entry *entry = input->catalog.entries;
+         entry < input->catalog.entries + input->catalog.entry_count; entry++)
+        if (fsdp_has_copies(entry->per_rank) && entry->leaf.ranks != ranks_kept(format, shards))
             return true;
     return format->model_scheme || options->dtype != FSDP_DTYPE_INVALID;
 }
@@ -259,20 +301,23 @@ fsdp_status fsdp_adapt(fsdp_source *out, fsdp_source *input, const fsdp_format *
     out->ops = &ops;
     out->state = input;
     catalog->arena = (fsdp_arena){0};
-    proxies = make_proxies(&catalog->arena, &input->catalog, format->lists_ranks);
-    catalog->root =
-        proxies ? copy_tree(&catalog->arena, catalog->root, proxies, format->lists_ranks) : NULL;
-    if (!catalog->root)
-        return fsdp_fail_memory(err);
-    if (format->lists_ranks)
-        fsdp_report_listed_ranks(report, &input->catalog);
-    st = format->model_scheme ? fsdp_take_weights(catalog, report, err)
-                              : fsdp_catalog_index(catalog, err);
+    proxies = make_proxies(&catalog->arena, &input->catalog);
+    catalog->root = proxies ? copy_tree(&catalog->arena, catalog->root, proxies) : NULL;
+    st = catalog->root ? fsdp_take_lowest(catalog, ranks_kept(format, shards), err)
+                       : fsdp_fail_memory(err);
+    if (st == FSDP_OK)
+        st = format->model_scheme ? fsdp_take_weights(catalog, report, err)
+                                  : fsdp_catalog_index(catalog, err);
+    if (st == FSDP_OK)
+        st =
+            fsdp_check_taken(catalog, report,
+                             "choose one rank's with --take-rank N, or exclude them. Native shards "
+                             "at the world size that saved them keep them all",
+                             err);
     if (st != FSDP_OK || options->dtype == FSDP_DTYPE_INVALID)
         return st;
     for (const char *const *glob = options->keep_dtype; glob && *glob; glob++)
         if (!keep_dtypes(&input->catalog, catalog, proxies, *glob))
             fsdp_report_remark(report, "'%s' matches no tensor, so it kept no dtype", *glob);
-    cast_tensors(catalog, options->dtype, report);
-    return FSDP_OK;
+    return cast_tensors(catalog, options->dtype, report, err);
 }

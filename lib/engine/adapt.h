@@ -1,5 +1,6 @@
-/* A checkpoint as a writer is to see it: a source that wraps the input, with a tree of its own and
- * tensors that are cast as they are read. The input does not change, and must outlive it. */
+/* A checkpoint as a writer is to see it: a source that wraps the input, with a tree of its own, one
+ * of each set of copies that differ, and tensors that are cast as they are read. The input does not
+ * change, and must outlive it. */
 #ifndef FSDP_ENGINE_ADAPT_H
 #define FSDP_ENGINE_ADAPT_H
 

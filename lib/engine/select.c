@@ -1,5 +1,6 @@
 #include "engine/select.h"
 
+#include "core/copies.h"
 #include "core/names.h"
 #include "core/os.h"
 #include "core/rename.h"
@@ -199,6 +200,8 @@ static fsdp_node *restore_type(selection *s, const fsdp_node *original, fsdp_nod
              kept->items.keys[count - 1]->integer != (int64_t)count - 1)
         return kept;
     restored = fsdp_node_new(s->arena, original->type);
+    if (restored)
+        restored->holders = original->holders;
     for (size_t i = 0; i < count; i++) {
         fsdp_node *child =
             fsdp_dict_get(kept, &(fsdp_node){.type = FSDP_NODE_INT, .integer = (int64_t)i});
@@ -265,9 +268,10 @@ static fsdp_status select_root(fsdp_catalog *catalog, selection *s, fsdp_error *
 fsdp_status fsdp_select(fsdp_catalog *catalog, const fsdp_open_options *options, fsdp_error *err)
 {
     selection s = {.arena = &catalog->arena, .options = options};
-    fsdp_status st = FSDP_OK;
+    fsdp_status st =
+        options->take_rank ? fsdp_take_rank(catalog, *options->take_rank, err) : FSDP_OK;
 
-    if (options->select)
+    if (st == FSDP_OK && options->select)
         st = select_root(catalog, &s, err);
     if (st == FSDP_OK && (has_any(options->include) || has_any(options->exclude)))
         st = select_names(&catalog->root, &s, err);

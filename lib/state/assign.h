@@ -4,8 +4,7 @@
 
 #include "state/union.h"
 
-/* The replicas of a tensor this small, such as a BatchNorm buffer, may well differ. It always comes
- * from the lowest rank, so that a module's buffers belong together. */
+/* A tensor this small is not worth spreading: the lowest rank that has it writes it. */
 #define FSDP_SMALL_TENSOR_BYTES (64 * FSDP_KIB)
 
 /* Gives each tensor of a closed union its layout. Boxes that do not tile it, replicas aside, are

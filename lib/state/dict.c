@@ -3,6 +3,8 @@
 #include "state/dict.h"
 
 #include "core/abi.h"
+#include "core/names.h"
+#include "core/role.h"
 #include "state/exchange.h"
 #include "state/gather.h"
 #include "state/replicas.h"
@@ -87,6 +89,7 @@ static fsdp_node *build_tensor(builder *b, size_t id)
         fsdp_make_sharded(b->dict, planned->info.dtype, planned->info.ndim, planned->info.shape);
     if (!b->made[id])
         return NULL;
+    b->made[id]->tensor->role = planned->role;
     fsdp_hold_on(b->dict, b->made[id], held && !b->offload ? held->device : NULL);
     fsdp_held_of(b->made[id])->is_changing = held && held->is_changing;
     if (held || b->kind == FSDP_KIND_FULL)
@@ -157,6 +160,34 @@ static fsdp_status build_dict(builder *b, const fsdp_catalog *own, fsdp_error *e
     return fsdp_state_check(b->dict, err);
 }
 
+/* A full dict has one tensor under each name, so it must not stand for several that training made.
+ */
+static fsdp_status refuse_differing(fsdp_plan *plan, fsdp_group *group)
+{
+    const fsdp_catalog *planned = &plan->source.catalog;
+    fsdp_replicas replicas = {.plan = plan};
+    fsdp_status st = fsdp_compare_replicas(&replicas, group, FSDP_OK);
+    fsdp_name_list names = {0};
+
+    for (size_t i = 0; st == FSDP_OK && replicas.differing.size > 0 && i < planned->entry_count;
+         i++) {
+        const fsdp_entry *entry = &planned->entries[i];
+        const fsdp_tensor *tensor = fsdp_entry_tensor(entry);
+
+        if (tensor && replicas.differing.data[tensor->id] &&
+            fsdp_role_needs_all_copies(fsdp_guess_role(entry->leaf.name, entry->node)))
+            fsdp_name_list_add(&names, entry->leaf.name);
+    }
+    if (names.count > 0)
+        st = fsdp_fail(&group->err, FSDP_ERR_MISMATCH,
+                       "the ranks' copies of %s differ, and a full state dict has room for only "
+                       "one; ask for a sharded one, or save the state, which keeps them all",
+                       fsdp_name_list_text(&names));
+    fsdp_buf_free(&names.text);
+    fsdp_replicas_free(&replicas);
+    return st;
+}
+
 fsdp_status fsdp_dict_gather(fsdp_state **out, fsdp_group *group, const fsdp_catalog *own,
                              fsdp_kind kind, uint64_t flags)
 {
@@ -169,6 +200,8 @@ fsdp_status fsdp_dict_gather(fsdp_state **out, fsdp_group *group, const fsdp_cat
 
     b.pins = b.device && (flags & FSDP_DICT_PINNED);
 
+    if (st == FSDP_OK && (flags & FSDP_DICT_COMPARE))
+        st = refuse_differing(&b.plan, group);
     if (st == FSDP_OK && kind == FSDP_KIND_FULL)
         st = fsdp_share_values(&b.plan, group, own);
     if (st == FSDP_OK && kind == FSDP_KIND_FULL && group->comm && group->comm->fabric)
@@ -218,7 +251,8 @@ fsdp_status fsdp_state_dict(fsdp_state **out, fsdp_comm *comm, const fsdp_state 
     st = fsdp_agree_on(&group, st, "make a %s state dict (flags %" PRIu64 ")",
                        st == FSDP_OK ? fsdp_kind_name(kind) : "", opts.flags);
     if (st == FSDP_OK && own.root)
-        st = fsdp_dict_gather(out, &group, &own, kind, opts.flags);
+        st = fsdp_dict_gather(out, &group, &own, kind,
+                              opts.flags | (kind == FSDP_KIND_FULL ? FSDP_DICT_COMPARE : 0));
     fsdp_catalog_free(&own);
     return fsdp_group_result(&group, st, err);
 }

@@ -3,6 +3,7 @@
 #include "comm/watch.h"
 #include "core/abi.h"
 #include "engine/budget.h"
+#include "engine/examine.h"
 #include "engine/open.h"
 #include "state/match.h"
 
@@ -67,13 +68,6 @@ static fsdp_status read_tensors(loading *l, const fsdp_resources *resources, fsd
     fsdp_want *wants = (fsdp_want *)l->matching.wants.data;
     fsdp_status st = fsdp_fill(&job, wants, count, err);
 
-    if (st == FSDP_OK)
-        st = fsdp_fill_check(&job, wants, count, err);
-
-    /* Between them, the ranks look at every file, even one that none has read from. */
-    for (size_t i = l->group.rank;
-         st == FSDP_OK && !l->checkpoint->is_selection && i < info->file_count; i += l->group.size)
-        st = fsdp_check_file(l->checkpoint, i, false, err);
     summary->bytes = job.bytes;
     summary->unchecked_bytes = job.unchecked_bytes;
     summary->has_fingerprint = info->has_fingerprint;
@@ -98,6 +92,7 @@ fsdp_status fsdp_load(fsdp_report **out, fsdp_comm *comm, const char *path, fsdp
                       const fsdp_load_options *options, fsdp_error *err)
 {
     loading l = {.path = path};
+    bool is_matched;
     fsdp_status st =
         fsdp_import_options(&l.options, sizeof l.options, options,
                             FSDP_LOAD_ALLOW_MISSING | FSDP_LOAD_ALLOW_UNEXPECTED, &l.group.err);
@@ -106,6 +101,7 @@ fsdp_status fsdp_load(fsdp_report **out, fsdp_comm *comm, const char *path, fsdp
     l.matching = (fsdp_matching){.state = state,
                                  .own = &l.own,
                                  .what = "checkpoint",
+                                 .selection = &l.selection,
                                  .flags = l.options.flags,
                                  .report = &l.report};
     if (st == FSDP_OK)
@@ -113,18 +109,27 @@ fsdp_status fsdp_load(fsdp_report **out, fsdp_comm *comm, const char *path, fsdp
     st = agree_on_request(&l, st);
     if (st == FSDP_OK)
         st = fsdp_share_cpus(&l.resources, &l.group);
+    /* A lenient load may have no use for what is damaged. */
+    l.selection.size = sizeof l.selection;
+    if (l.options.flags & FSDP_LOAD_ALLOW_UNEXPECTED)
+        l.selection.flags |= FSDP_OPEN_KEEP_UNREADABLE;
     if (st == FSDP_OK)
-        st = fsdp_group_open(&l.checkpoint, &l.group, path, l.options.selection);
+        st = fsdp_group_open(&l.checkpoint, &l.group, path, &l.selection);
     if (st == FSDP_OK) {
         l.matching.stored = &l.checkpoint->source.catalog;
         st = fsdp_match_together(&l.matching, &l.group, FSDP_OK);
     }
+    is_matched = st == FSDP_OK;
     if (st == FSDP_OK)
         st = read_together(&l);
     if (st == FSDP_OK)
         st = fsdp_match_finish(&l.matching, &l.group);
     else /* the copies of a failed read must not land after the trainer's next work */
         fsdp_device_end(l.device, st, NULL);
+    if (st == FSDP_ERR_DAMAGED && l.group.rank == 0 && l.checkpoint)
+        fsdp_record_damage(l.checkpoint, l.group.err.message);
+    if (st != FSDP_OK && is_matched)
+        fsdp_say_overwritten(&l.group.err);
 
     fsdp_matching_free(&l.matching);
     fsdp_close(l.checkpoint);

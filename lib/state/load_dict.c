@@ -22,7 +22,7 @@ static fsdp_status load(fsdp_matching m, fsdp_group *group, const fsdp_state *di
 {
     fsdp_catalog own = {0};
     fsdp_plan plan = {0};
-    bool is_local = dict && dict->is_local;
+    bool is_local = dict && dict->is_local, is_matched;
     /* A rank that has no dict must hear from the others how to view its state. */
     fsdp_status st = fsdp_agree_any(&is_local, group);
 
@@ -34,6 +34,7 @@ static fsdp_status load(fsdp_matching m, fsdp_group *group, const fsdp_state *di
         st = fsdp_share_values(&plan, group, given);
     if (st == FSDP_OK)
         st = fsdp_match_together(&m, group, fsdp_snapshot(&own, m.state, is_local, group));
+    is_matched = st == FSDP_OK;
     /* The rivals are compared with memory that has been filled. */
     if (st == FSDP_OK)
         st = fsdp_exchange(group, FSDP_OK, &plan, &m.wants, false);
@@ -41,6 +42,8 @@ static fsdp_status load(fsdp_matching m, fsdp_group *group, const fsdp_state *di
         st = fsdp_exchange(group, FSDP_OK, &plan, &m.rivals, true);
     if (st == FSDP_OK)
         st = fsdp_match_finish(&m, group);
+    if (st != FSDP_OK && is_matched)
+        fsdp_say_overwritten(&group->err);
     fsdp_matching_free(&m);
     fsdp_plan_free(&plan);
     fsdp_catalog_free(&own);

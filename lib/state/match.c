@@ -1,47 +1,45 @@
 #include "state/match.h"
 
+#include "core/copies.h"
+#include "core/names.h"
 #include "core/repr.h"
+#include "state/advice.h"
 #include "state/variables.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define NAMES_IN_A_MESSAGE 5
-
-/* Names for a message. */
-typedef struct {
-    size_t count;
-    fsdp_buf text;
-} name_list;
-
-static void list_name(name_list *list, const char *name)
-{
-    if (list->count++ < NAMES_IN_A_MESSAGE)
-        fsdp_buf_printf(&list->text, "%s'%s'", list->count > 1 ? ", " : "", name);
-}
-
-/* Frees the list. Unless it is empty or allowed, that is a failure. `instead` may be NULL. */
-static fsdp_status judge_list(name_list *list, bool allowed, const char *what, const char *instead,
-                              const char *flag, fsdp_error *err)
-{
-    fsdp_status st = FSDP_OK;
-
-    if (list->count > NAMES_IN_A_MESSAGE)
-        fsdp_buf_printf(&list->text, " and %zu more", list->count - NAMES_IN_A_MESSAGE);
-    if (instead)
-        fsdp_buf_printf(&list->text, ", but has names such as '%s'", instead);
-    if (list->count > 0 && !allowed)
-        st =
-            fsdp_fail(err, FSDP_ERR_MISMATCH, "%s %s; %sto load the rest, set %s", what,
-                      fsdp_buf_string(&list->text), instead ? "use the saved keys or, " : "", flag);
-    fsdp_buf_free(&list->text);
-    return st;
-}
+/* The bits of a stored entry's byte in `used`. */
+enum {
+    LOADED = 1,
+    STANDS_IN = 2 /* it is the lowest rank's copy, and goes to a rank that cannot have its own */
+};
 
 static bool is_of_another_world(const fsdp_matching *m, const fsdp_leaf *leaf)
 {
     return leaf->ranks > 0 && leaf->ranks != m->world_size;
+}
+
+static uint64_t held_of(const fsdp_entry *own)
+{
+    const fsdp_tensor *tensor = fsdp_entry_tensor(own);
+    fsdp_box_sum sum = {0};
+
+    for (size_t i = 0; tensor && i < tensor->layout->count; i++) {
+        fsdp_box box = fsdp_layout_box(tensor->layout, i);
+
+        fsdp_box_sum_add(&sum, &box);
+    }
+    return tensor ? fsdp_box_sum_held(&sum, tensor) : FSDP_HELD_WHOLE;
+}
+
+/* Of copies that differ, a rank gets its own only if it holds what it held. Under another layout,
+ * the parts of one tensor would come from several copies. */
+static bool needs_stand_in(const fsdp_matching *m, const fsdp_entry *own, const fsdp_entry *stored)
+{
+    return fsdp_has_copies(stored->per_rank) &&
+           (is_of_another_world(m, &stored->leaf) ||
+            fsdp_held_by(stored->per_rank->holders, m->rank) != held_of(own));
 }
 
 /* Some formats have only names, so the name decides, and the path only breaks a tie. Sets *skip
@@ -50,7 +48,8 @@ static const fsdp_entry *find(bool *skip, const fsdp_matching *m, const fsdp_ent
 {
     fsdp_leaf wanted = {.name = own->leaf.name, .name_size = own->leaf.name_size};
     const fsdp_entry *found = NULL;
-    size_t candidates = 0;
+    const fsdp_node *per_rank = NULL;
+    size_t candidates = 0, rank = m->rank;
 
     *skip = false;
     for (size_t i = fsdp_catalog_seek(m->stored, &wanted); i < m->stored->entry_count; i++) {
@@ -58,9 +57,14 @@ static const fsdp_entry *find(bool *skip, const fsdp_matching *m, const fsdp_ent
 
         if (fsdp_compare_names(&entry->leaf, &wanted) != 0)
             break;
-        *skip |= is_of_another_world(m, &entry->leaf);
-        if (entry->leaf.ranks > 0 &&
-            (entry->leaf.ranks != m->world_size || entry->leaf.rank != m->rank))
+        if (entry->per_rank != per_rank) {
+            per_rank = entry->per_rank;
+            rank = needs_stand_in(m, own, entry)          ? fsdp_lowest_holder(per_rank->holders)
+                   : is_of_another_world(m, &entry->leaf) ? SIZE_MAX
+                                                          : m->rank;
+        }
+        *skip |= per_rank && rank == SIZE_MAX;
+        if (per_rank && entry->leaf.rank != rank)
             continue;
         if (entry->path_hash == own->path_hash)
             return entry;
@@ -78,8 +82,10 @@ static fsdp_status misfit(const fsdp_matching *m, const fsdp_entry *own, const f
     fsdp_repr_brief(&text, stored->node);
     fsdp_buf_printf(&text, " in the %s, but ", m->what);
     fsdp_repr_brief(&text, own->node);
-    fsdp_error_set(err, FSDP_ERR_MISMATCH, "'%s' is %s in the state", own->leaf.name,
-                   fsdp_buf_string(&text));
+    fsdp_buf_text(&text, " in the state");
+    if (m->selection)
+        fsdp_buf_printf(&text, "; to load the rest, exclude '%s'", own->leaf.name);
+    fsdp_error_set(err, FSDP_ERR_MISMATCH, "'%s' is %s", own->leaf.name, fsdp_buf_string(&text));
     fsdp_buf_free(&text);
     return FSDP_ERR_MISMATCH;
 }
@@ -97,7 +103,11 @@ static fsdp_status pair(fsdp_matching *m, const fsdp_tensor **fillers, const fsd
 {
     const fsdp_tensor *ours = fsdp_entry_tensor(own), *theirs = fsdp_entry_tensor(stored);
 
-    m->used.data[stored - m->stored->entries] = true;
+    m->used.data[stored - m->stored->entries] |=
+        needs_stand_in(m, own, stored) ? LOADED | STANDS_IN : LOADED;
+    if (needs_stand_in(m, own, stored) &&
+        fsdp_role_needs_all_copies(fsdp_node_role(stored->per_rank)))
+        return FSDP_OK; /* all ranks will refuse it */
     if (!ours && !theirs && fsdp_value_fits(own->node, stored->node)) {
         fsdp_assignment assignment = {own->node, fsdp_node_copy(&m->state->arena, stored->node)};
 
@@ -134,22 +144,14 @@ static const fsdp_entry *counterpart(bool *skip, const fsdp_matching *m, const f
     return found && found->path_hash != own->path_hash && has_namesake(m->own, own) ? NULL : found;
 }
 
-/* Most often, names are missing because the state has other keys than it had when saved. */
-static const char *first_unused(const fsdp_matching *m)
+static void add_name(fsdp_buf *names, const char *name)
 {
-    for (size_t i = 0; i < m->stored->entry_count; i++)
-        if (!m->used.data[i] && m->stored->entries[i].leaf.ranks == 0)
-            return m->stored->entries[i].leaf.name;
-    return NULL;
+    fsdp_buf_add(names, name, strlen(name) + 1);
 }
 
 /* A tied tensor is not missing if any of its names is there. */
-static fsdp_status check_missing(const fsdp_matching *m, const fsdp_tensor *const *fillers,
-                                 fsdp_error *err)
+static void list_missing(fsdp_matching *m, const fsdp_tensor *const *fillers)
 {
-    name_list missing = {0};
-    char what[64];
-
     for (const fsdp_entry *own = m->own->entries; own < m->own->entries + m->own->entry_count;
          own++) {
         const fsdp_tensor *tensor = fsdp_entry_tensor(own);
@@ -157,14 +159,40 @@ static fsdp_status check_missing(const fsdp_matching *m, const fsdp_tensor *cons
 
         if ((tensor && fillers[tensor->id]) || counterpart(&skip, m, own) || skip)
             continue;
-        list_name(&missing, own->leaf.name);
+        if (!(m->flags & FSDP_LOAD_ALLOW_MISSING))
+            add_name(&m->missing, own->leaf.name);
         fsdp_report_add(m->report,
                         (fsdp_finding){.type = FSDP_FOUND_MISSING, .name = own->leaf.name},
                         "the %s lacks '%s', which was left as it is", m->what, own->leaf.name);
     }
-    snprintf(what, sizeof what, "the %s lacks", m->what);
-    return judge_list(&missing, m->flags & FSDP_LOAD_ALLOW_MISSING, what, first_unused(m),
-                      "FSDP_LOAD_ALLOW_MISSING", err);
+}
+
+/* Whether the state has a name under that of a stored entry. */
+static bool has_names_under(const fsdp_catalog *own, const fsdp_leaf *leaf)
+{
+    for (size_t i = fsdp_catalog_seek(own, &(fsdp_leaf){leaf->name, leaf->name_size});
+         i < own->entry_count; i++) {
+        const fsdp_leaf *ours = &own->by_name[i]->leaf;
+
+        if (ours->name_size < leaf->name_size ||
+            memcmp(ours->name, leaf->name, leaf->name_size) != 0)
+            break;
+        if (ours->name[leaf->name_size] == '.' || ours->name_size == leaf->name_size)
+            return true;
+    }
+    return false;
+}
+
+static fsdp_status check_readable(const fsdp_matching *m, fsdp_error *err)
+{
+    for (size_t i = 0; i < m->stored->entry_count; i++) {
+        const fsdp_entry *entry = &m->stored->entries[i];
+
+        if (entry->node->type == FSDP_NODE_UNREADABLE && has_names_under(m->own, &entry->leaf))
+            return fsdp_fail(err, entry->node->text.status, "cannot read '%s': %s",
+                             entry->leaf.name, entry->node->text.data);
+    }
+    return FSDP_OK;
 }
 
 static fsdp_status match(fsdp_matching *matching, fsdp_error *err)
@@ -172,13 +200,14 @@ static fsdp_status match(fsdp_matching *matching, fsdp_error *err)
     const fsdp_catalog *own = matching->own;
     const fsdp_tensor **fillers = calloc(own->tensor_count + 1, sizeof(fsdp_tensor *));
     void *used = fsdp_buf_extend(&matching->used, matching->stored->entry_count);
-    fsdp_status st = FSDP_OK;
+    fsdp_status st;
 
     if (!fillers || !used) {
         free(fillers);
         return fsdp_fail_memory(err);
     }
     memset(used, 0, matching->used.size);
+    st = check_readable(matching, err);
     for (size_t i = 0; st == FSDP_OK && i < own->entry_count; i++) {
         bool skip;
         const fsdp_entry *stored = counterpart(&skip, matching, &own->entries[i]);
@@ -187,69 +216,159 @@ static fsdp_status match(fsdp_matching *matching, fsdp_error *err)
             st = pair(matching, fillers, &own->entries[i], stored, err);
     }
     if (st == FSDP_OK)
-        st = check_missing(matching, fillers, err);
+        list_missing(matching, fillers);
     free(fillers);
-    if (st == FSDP_OK &&
-        (matching->wants.failed || matching->rivals.failed || matching->assignments.failed))
+    if (st == FSDP_OK && (matching->wants.failed || matching->rivals.failed ||
+                          matching->assignments.failed || matching->missing.failed))
         return fsdp_fail_memory(err);
     return st;
 }
 
-/* Once `used` is that of all ranks together: reports the rest of what is stored. */
-static fsdp_status check_leftovers(const fsdp_matching *matching, fsdp_error *err)
+/* What follows goes by `used` as it is for all ranks together. */
+static bool is_used_as(const fsdp_matching *m, const fsdp_entry *entry, int bit)
 {
-    const fsdp_catalog *stored = matching->stored;
+    return m->used.data[entry - m->stored->entries] & bit;
+}
+
+static fsdp_status check_stand_ins(const fsdp_matching *m, fsdp_error *err)
+{
+    const fsdp_catalog *stored = m->stored;
+    fsdp_name_list refused = {0};
+    fsdp_status st = FSDP_OK;
+    size_t ranks = 0;
+
+    for (const fsdp_entry *entry = stored->entries; entry < stored->entries + stored->entry_count;
+         entry++) {
+        if (!is_used_as(m, entry, STANDS_IN))
+            continue;
+        if (fsdp_role_needs_all_copies(fsdp_node_role(entry->per_rank))) {
+            fsdp_name_list_add(&refused, entry->leaf.name);
+            ranks = entry->leaf.ranks;
+        } else {
+            fsdp_report_taken(m->report, entry->leaf.name, entry->per_rank->holders);
+        }
+    }
+    if (refused.count > 0)
+        st = fsdp_fail(err, FSDP_ERR_MISMATCH,
+                       "%zu ranks saved copies of %s that differ, and each gets its own back only "
+                       "at that world size and in the same layout; to load one rank's on all, pass "
+                       "take_rank=N (in the command, --take-rank N)",
+                       ranks, fsdp_name_list_text(&refused));
+    fsdp_buf_free(&refused.text);
+    return st;
+}
+
+/* Whether it is a copy that the lowest rank's stands in for. That one comes first of its name. */
+static bool is_passed_over(const fsdp_matching *m, const fsdp_entry *entry,
+                           const fsdp_entry *stand_in)
+{
+    return fsdp_has_copies(entry->per_rank) &&
+           entry->leaf.rank != fsdp_lowest_holder(entry->per_rank->holders) &&
+           (is_of_another_world(m, &entry->leaf) ||
+            (stand_in && stand_in->per_rank == entry->per_rank));
+}
+
+/* Reports the rest of what is stored. */
+static void list_unexpected(fsdp_buf *names, const fsdp_matching *m)
+{
+    const fsdp_entry *stand_in = NULL;
     const fsdp_leaf *reported = NULL;
-    name_list unexpected = {0};
 
-    for (size_t i = 0; i < stored->entry_count; i++) {
-        const fsdp_leaf *leaf = &stored->by_name[i]->leaf;
+    for (size_t i = 0; i < m->stored->entry_count; i++) {
+        const fsdp_entry *entry = m->stored->by_name[i];
+        const fsdp_leaf *leaf = &entry->leaf;
 
-        if (matching->used.data[stored->by_name[i] - stored->entries] ||
+        stand_in = is_used_as(m, entry, STANDS_IN) ? entry : stand_in;
+        if (is_used_as(m, entry, LOADED) || is_passed_over(m, entry, stand_in) ||
             (reported && leaf->ranks > 0 && reported->ranks > 0 &&
              fsdp_compare_names(reported, leaf) == 0))
             continue;
         reported = leaf;
-        if (is_of_another_world(matching, leaf)) {
-            fsdp_report_add(matching->report,
+        if (is_of_another_world(m, leaf) && !fsdp_has_copies(entry->per_rank)) {
+            fsdp_report_add(m->report,
                             (fsdp_finding){.type = FSDP_FOUND_SKIPPED, .name = leaf->name},
                             "skipped '%s', which was saved per rank by %zu ranks, not %zu",
-                            leaf->name, leaf->ranks, matching->world_size);
+                            leaf->name, leaf->ranks, m->world_size);
             continue;
         }
-        list_name(&unexpected, leaf->name);
-        fsdp_report_add(matching->report,
+        if (!(m->flags & FSDP_LOAD_ALLOW_UNEXPECTED))
+            add_name(names, leaf->name);
+        fsdp_report_add(m->report,
                         (fsdp_finding){.type = FSDP_FOUND_UNEXPECTED, .name = leaf->name},
-                        "no rank's state has a place for '%s'", leaf->name);
+                        "the %s has '%s', which is not in your state", m->what, leaf->name);
     }
-    return judge_list(&unexpected, matching->flags & FSDP_LOAD_ALLOW_UNEXPECTED,
-                      "no rank's state has a place for", NULL, "FSDP_LOAD_ALLOW_UNEXPECTED", err);
 }
 
-static fsdp_status take_used(void *context, size_t rank, fsdp_cursor payload, fsdp_error *err)
+static fsdp_status judge(fsdp_matching *m, fsdp_error *err)
 {
-    fsdp_buf *used = context;
+    fsdp_mismatch mismatch = {m->stored, m->what, m->selection, m->used.data, m->missing};
+    fsdp_status st;
 
-    if (payload.left != used->size)
+    list_unexpected(&mismatch.unexpected, m);
+    st = fsdp_explain_mismatch(&mismatch, err);
+    fsdp_buf_free(&mismatch.unexpected);
+    return st == FSDP_OK ? check_stand_ins(m, err) : st;
+}
+
+typedef struct {
+    fsdp_matching *matching;
+    fsdp_interner missing;
+} merger;
+
+/* A message is a rank's `used`, and then the names that it misses. */
+static fsdp_status take_message(void *context, size_t rank, fsdp_cursor in, fsdp_error *err)
+{
+    merger *all = context;
+    fsdp_matching *m = all->matching;
+    fsdp_status st = FSDP_OK;
+    size_t size;
+    const char *used = fsdp_take_sized(&size, &in);
+
+    if (!used || size != m->used.size || (in.left > 0 && in.at[in.left - 1] != '\0'))
         return fsdp_fail(err, FSDP_ERR_MISMATCH, "rank %zu sees another checkpoint than rank 0",
                          rank);
-    for (size_t i = 0; i < used->size; i++)
-        used->data[i] = (char)(used->data[i] || payload.at[i]);
-    return FSDP_OK;
+    for (size_t i = 0; i < size; i++)
+        m->used.data[i] = (char)(m->used.data[i] | used[i]);
+    while (st == FSDP_OK && in.left > 0) {
+        const char *name = fsdp_take(&in, strlen(in.at) + 1);
+        size_t known = all->missing.count, number;
+
+        st = fsdp_intern(&number, &all->missing, name, strlen(name), err);
+        if (st == FSDP_OK && number == known)
+            add_name(&m->missing, name);
+    }
+    return st;
+}
+
+static void make_message(fsdp_buf *out, fsdp_matching *m)
+{
+    out->size = 0;
+    fsdp_buf_sized(out, m->used.data, m->used.size);
+    fsdp_buf_add(out, m->missing.data, m->missing.size);
+    m->missing.size = 0;
 }
 
 fsdp_status fsdp_match_together(fsdp_matching *matching, fsdp_group *group, fsdp_status mine)
 {
-    fsdp_buf *used = &matching->used;
+    merger all = {.matching = matching};
+    fsdp_buf message = {0};
     fsdp_status st;
 
     matching->rank = group->rank;
     matching->world_size = group->size;
     if (mine == FSDP_OK)
         mine = match(matching, &group->err);
-    st = fsdp_announce(group, fsdp_collect(group, mine, used, take_used, used), used);
-    /* Every rank has the same facts here, and so comes to the same status. */
-    return st == FSDP_OK ? check_leftovers(matching, &group->err) : st;
+    make_message(&message, matching);
+    st = fsdp_collect(group, mine, &message, take_message, &all);
+    if (st == FSDP_OK && group->rank == 0)
+        st = judge(matching, &group->err);
+    st = fsdp_announce(group, st, &matching->used);
+    /* Rank 0 has found nothing wrong, so this only gives the others the same report. */
+    if (st == FSDP_OK && group->rank > 0)
+        st = judge(matching, &group->err);
+    fsdp_interner_free(&all.missing);
+    fsdp_buf_free(&message);
+    return st;
 }
 
 /* Formats without ties store a tied tensor once for each name, and the copies may differ. */
@@ -287,10 +406,21 @@ fsdp_status fsdp_match_finish(fsdp_matching *matching, fsdp_group *group)
     return st;
 }
 
+void fsdp_say_overwritten(fsdp_error *err)
+{
+    fsdp_error cause = *err;
+
+    fsdp_error_set(err, cause.status,
+                   "%.1900s; the state's tensors are partly overwritten, so load again before you "
+                   "use them",
+                   cause.message);
+}
+
 void fsdp_matching_free(fsdp_matching *matching)
 {
     fsdp_buf_free(&matching->wants);
     fsdp_buf_free(&matching->rivals);
     fsdp_buf_free(&matching->assignments);
+    fsdp_buf_free(&matching->missing);
     fsdp_buf_free(&matching->used);
 }

@@ -15,8 +15,9 @@ typedef struct fsdp_matching {
     /* Given. */
     fsdp_state *state;
     const fsdp_catalog *own, *stored;
-    const char *what; /* `stored` is, for messages */
-    uint64_t flags;   /* FSDP_LOAD_* */
+    const char *what;                   /* `stored` is, for messages */
+    const fsdp_open_options *selection; /* that gave `stored`; NULL for a state dict */
+    uint64_t flags;                     /* FSDP_LOAD_* */
     fsdp_report *report;
 
     /* Found. */
@@ -24,6 +25,7 @@ typedef struct fsdp_matching {
     fsdp_buf wants;       /* of fsdp_want */
     fsdp_buf rivals;      /* of fsdp_want: other stored tensors for memory that `wants` fills */
     fsdp_buf assignments; /* of fsdp_assignment */
+    fsdp_buf missing;     /* names, each with its NUL: this rank's, and on rank 0 then all ranks' */
     fsdp_buf used;        /* a byte for each stored entry */
 } fsdp_matching;
 
@@ -34,6 +36,9 @@ fsdp_status fsdp_match_together(fsdp_matching *matching, fsdp_group *group, fsdp
 /* Collective, once the wants are filled and the rivals compared: reports those that differ, zeroes
  * the padding and, if all ranks have come this far, assigns the values. */
 fsdp_status fsdp_match_finish(fsdp_matching *matching, fsdp_group *group);
+
+/* For an error after the match. */
+void fsdp_say_overwritten(fsdp_error *err);
 
 void fsdp_matching_free(fsdp_matching *matching);
 

@@ -1,4 +1,5 @@
 library_sources += files(
+  'advice.c',
   'assign.c',
   'deliver.c',
   'dict.c',
@@ -17,6 +18,7 @@ library_sources += files(
   'plan.c',
   'pull.c',
   'replicas.c',
+  'revise.c',
   'save.c',
   'saver.c',
   'saving.c',

@@ -127,19 +127,32 @@ static fsdp_status adopt(fsdp_plan *plan, fsdp_cursor in, fsdp_error *err)
     return st == FSDP_OK ? fsdp_catalog_index(&plan->source.catalog, err) : st;
 }
 
+/* One pass over the ranks' trees. The message is left empty if another is needed. */
+static fsdp_status unite(fsdp_buf *message, fsdp_interner *unlike, fsdp_group *group,
+                         const fsdp_buf *signature)
+{
+    fsdp_union all = {.unlike = unlike};
+    size_t known = unlike ? unlike->count : 0;
+    fsdp_status st = fsdp_collect(group, FSDP_OK, signature, take_tree, &all);
+
+    if (st == FSDP_OK && group->rank == 0 && (!unlike || unlike->count == known))
+        st = decide(message, &all, &group->err);
+    fsdp_union_free(&all);
+    return fsdp_announce(group, st, message);
+}
+
 /* The rounds' verdict is returned; a failure of this rank's own after them goes to *mine. */
 static fsdp_status make_anew(fsdp_status *mine, fsdp_plan *plan, fsdp_group *group,
                              fsdp_buf *signature)
 {
     fsdp_buf message = {0};
-    fsdp_union all = {0};
-    fsdp_status st = fsdp_collect(group, FSDP_OK, signature, take_tree, &all);
+    fsdp_interner unlike = {0};
+    fsdp_status st = FSDP_OK;
 
     fsdp_plan_free(plan);
-    if (st == FSDP_OK && group->rank == 0)
-        st = decide(&message, &all, &group->err);
-    fsdp_union_free(&all);
-    st = fsdp_announce(group, st, &message);
+    while (st == FSDP_OK && message.size == 0)
+        st = unite(&message, plan->keeps_unlike ? &unlike : NULL, group, signature);
+    fsdp_interner_free(&unlike);
     if (st == FSDP_OK)
         *mine = adopt(plan, fsdp_cursor_over(message.data, message.size), &group->err);
     if (st == FSDP_OK && *mine == FSDP_OK) {
@@ -183,7 +196,7 @@ static bool attach_tensor(fsdp_arena *arena, const fsdp_tensor *planned, const f
     return own->pieces != NULL;
 }
 
-/* Our tree is part of the planned one. */
+/* Our tree is part of the planned one, though that may have made an entry of ours per-rank. */
 static const fsdp_entry *entry_for(const fsdp_catalog *planned, const fsdp_entry *ours, size_t rank)
 {
     fsdp_leaf wanted = ours->leaf;
@@ -191,6 +204,13 @@ static const fsdp_entry *entry_for(const fsdp_catalog *planned, const fsdp_entry
 
     wanted.rank = rank;
     at = fsdp_catalog_seek(planned, &wanted);
+    while (planned->by_name[at]->path_hash != ours->path_hash &&
+           planned->by_name[at]->leaf.ranks == wanted.ranks)
+        at++;
+    if (planned->by_name[at]->leaf.ranks > wanted.ranks) {
+        wanted.ranks = 1;
+        at = fsdp_catalog_seek(planned, &wanted);
+    }
     while (planned->by_name[at]->path_hash != ours->path_hash)
         at++;
     return planned->by_name[at];
@@ -231,6 +251,7 @@ fsdp_status fsdp_plan_update(fsdp_plan *plan, fsdp_group *group, const fsdp_cata
     fsdp_wire_write(&signature, own);
     fsdp_buf_u64(&signature, group->rank);
     fsdp_buf_u64(&signature, group->size);
+    fsdp_buf_uint(&signature, plan->keeps_unlike, 1);
     st = try_reuse(plan, group, &signature);
     if (st == FSDP_OK && !plan->was_reused)
         st = make_anew(&mine, plan, group, &signature);
@@ -245,5 +266,5 @@ void fsdp_plan_free(fsdp_plan *plan)
     fsdp_catalog_free(&plan->source.catalog);
     fsdp_buf_free(&plan->signature);
     fsdp_arena_free(&plan->arena);
-    *plan = (fsdp_plan){0};
+    *plan = (fsdp_plan){.keeps_unlike = plan->keeps_unlike};
 }

@@ -31,6 +31,9 @@ typedef struct fsdp_plan {
     fsdp_save_id id;
     fsdp_buf signature; /* this rank's part in it */
     bool was_reused;
+    /* Set by the caller: where ranks have things of different types or shapes under one name, the
+     * plan has each rank's. Otherwise that is an error. */
+    bool keeps_unlike;
 
     /* Of the latest fsdp_plan_update(). */
     fsdp_arena arena;

@@ -2,7 +2,6 @@
 
 #include "core/crc.h"
 #include "core/repr.h"
-#include "state/assign.h"
 #include "state/wire.h"
 
 #include <string.h>
@@ -35,23 +34,21 @@ static fsdp_status see(sighting *first, fsdp_replicas *r, const uint64_t key[2],
     return st;
 }
 
-static fsdp_status differ(fsdp_replicas *r, const char *name, size_t first, size_t rank,
-                          const char *detail, fsdp_error *err)
+static fsdp_status refuse(const char *name, size_t first, size_t rank, const char *detail,
+                          fsdp_error *err)
 {
-    size_t known = r->reported.count, number;
-    fsdp_status st;
+    return fsdp_fail(err, FSDP_ERR_MISMATCH,
+                     "the replicas of '%s' differ between ranks %zu and %zu%s", name, first, rank,
+                     detail);
+}
 
-    if (r->strict)
-        return fsdp_fail(err, FSDP_ERR_MISMATCH,
-                         "the replicas of '%s' differ between ranks %zu and %zu%s", name, first,
-                         rank, detail);
-    st = fsdp_intern(&number, &r->reported, name, strlen(name), err);
-    if (st == FSDP_OK && number == known && r->report)
-        fsdp_report_add(r->report, (fsdp_finding){.type = FSDP_FOUND_CONFLICT, .name = name},
-                        "'%s' differs between ranks %zu and %zu%s; rank %zu's is kept. A per-rank "
-                        "entry would keep them all",
-                        name, first, rank, detail, first);
-    return st;
+/* The node stays in its place in the tree, with its holders. */
+static void set_value(fsdp_node *node, const fsdp_node *value)
+{
+    struct fsdp_holders *holders = node->holders;
+
+    *node = *value;
+    node->holders = holders;
 }
 
 static void write_values(fsdp_buf *out, const fsdp_catalog *catalog, const size_t *entry_of)
@@ -72,12 +69,19 @@ static fsdp_status compare_value(fsdp_replicas *r, const fsdp_entry *entry, cons
 
     if (fsdp_node_equal(entry->node, theirs))
         return FSDP_OK;
+    if (!r->strict) {
+        fsdp_other_value other = {(size_t)(entry - r->plan->source.catalog.entries), rank,
+                                  fsdp_node_copy(&r->plan->arena, theirs)};
+
+        fsdp_buf_add(&r->other_values, &other, sizeof other);
+        return other.value ? fsdp_buf_check(&r->other_values, err) : fsdp_fail_memory(err);
+    }
     fsdp_buf_text(&detail, " (");
     fsdp_repr_brief(&detail, entry->node);
     fsdp_buf_text(&detail, " and ");
     fsdp_repr_brief(&detail, theirs);
     fsdp_buf_text(&detail, ")");
-    st = differ(r, entry->leaf.name, first, rank, fsdp_buf_string(&detail), err);
+    st = refuse(entry->leaf.name, first, rank, fsdp_buf_string(&detail), err);
     fsdp_buf_free(&detail);
     return st;
 }
@@ -100,7 +104,7 @@ static fsdp_status take_value(fsdp_replicas *r, size_t rank, fsdp_cursor *in, fs
         return st;
     if (first.rank != rank)
         return compare_value(r, &planned->entries[index], value, first.rank, rank, err);
-    *planned->entries[index].node = *value;
+    set_value(planned->entries[index].node, value);
     return FSDP_OK;
 }
 
@@ -141,6 +145,9 @@ fsdp_status fsdp_share_values(fsdp_plan *plan, fsdp_group *group, const fsdp_cat
                             ? FSDP_OK
                             : take_values(&replicas, 0, fsdp_cursor_over(values.data, values.size),
                                           &group->err));
+    for (size_t i = 0; st == FSDP_OK && i < own->entry_count; i++)
+        if (!fsdp_entry_tensor(&own->entries[i]))
+            set_value(plan->source.catalog.entries[plan->entry_of[i]].node, own->entries[i].node);
     fsdp_buf_free(&values);
     fsdp_replicas_free(&replicas);
     return st;
@@ -152,12 +159,7 @@ static fsdp_status add_to_crc(void *crc, size_t offset, void *data, size_t size,
     return FSDP_OK;
 }
 
-bool fsdp_is_always_compared(const fsdp_tensor *tensor)
-{
-    return tensor->has_replicas && tensor->info.bytes <= FSDP_SMALL_TENSOR_BYTES;
-}
-
-fsdp_status fsdp_sum_replicas(fsdp_buf *out, const fsdp_replicas *replicas, fsdp_error *err)
+static fsdp_status sum_replicas(fsdp_replicas *replicas, fsdp_error *err)
 {
     const fsdp_catalog *planned = &replicas->plan->source.catalog;
     fsdp_status st = FSDP_OK;
@@ -166,22 +168,32 @@ fsdp_status fsdp_sum_replicas(fsdp_buf *out, const fsdp_replicas *replicas, fsdp
         const fsdp_tensor *tensor = planned->tensors[id];
         const fsdp_own *own = fsdp_own_of(tensor);
 
-        if (!(replicas->strict ? tensor->has_replicas : fsdp_is_always_compared(tensor)))
-            continue;
-        for (size_t i = 0; st == FSDP_OK && i < own->count; i++) {
-            uint64_t sum[] = {id, own->pieces[i].piece, 0};
+        for (size_t i = 0; st == FSDP_OK && tensor->has_replicas && i < own->count; i++) {
+            fsdp_piece_sum sum = {id, own->pieces[i].piece};
 
-            st = fsdp_own_piece_visit(tensor, &own->pieces[i], add_to_crc, &sum[2], err);
-            fsdp_buf_add(out, sum, sizeof sum);
+            st = fsdp_own_piece_visit(tensor, &own->pieces[i], add_to_crc, &sum.crc, err);
+            fsdp_buf_add(&replicas->sums, &sum, sizeof sum);
         }
     }
-    return st == FSDP_OK ? fsdp_buf_check(out, err) : st;
+    return st;
 }
 
-fsdp_status fsdp_compare_replicas(fsdp_replicas *replicas, size_t rank, fsdp_cursor sums,
-                                  fsdp_error *err)
+static fsdp_status note_difference(fsdp_replicas *r, size_t id, fsdp_error *err)
 {
-    const fsdp_catalog *planned = &replicas->plan->source.catalog;
+    size_t count = r->plan->source.catalog.tensor_count;
+
+    if (r->differing.size == 0 && fsdp_buf_extend(&r->differing, count))
+        memset(r->differing.data, 0, count);
+    if (r->differing.failed)
+        return fsdp_fail_memory(err);
+    r->differing.data[id] = true;
+    return FSDP_OK;
+}
+
+static fsdp_status take_sums(void *context, size_t rank, fsdp_cursor sums, fsdp_error *err)
+{
+    fsdp_replicas *r = context;
+    const fsdp_catalog *planned = &r->plan->source.catalog;
     fsdp_status st = FSDP_OK;
 
     while (st == FSDP_OK && sums.left > 0) {
@@ -191,16 +203,34 @@ fsdp_status fsdp_compare_replicas(fsdp_replicas *replicas, size_t rank, fsdp_cur
 
         if (sums.failed || id >= planned->tensor_count)
             return garbled(rank, err);
-        st = see(&first, replicas, (uint64_t[]){id, piece}, (sighting){rank, crc}, err);
+        st = see(&first, r, (uint64_t[]){id, piece}, (sighting){rank, crc}, err);
         if (st == FSDP_OK && first.crc != crc)
-            st = differ(replicas, planned->tensors[id]->info.name, first.rank, rank, "", err);
+            st = r->strict ? refuse(planned->tensors[id]->info.name, first.rank, rank, "", err)
+                           : note_difference(r, id, err);
     }
     return st;
 }
 
+fsdp_status fsdp_compare_replicas(fsdp_replicas *replicas, fsdp_group *group, fsdp_status mine)
+{
+    const fsdp_catalog *planned = &replicas->plan->source.catalog;
+    bool has_replicas = false;
+
+    for (size_t id = 0; id < planned->tensor_count; id++)
+        has_replicas |= planned->tensors[id]->has_replicas;
+    if (!has_replicas)
+        return mine;
+    if (mine == FSDP_OK)
+        mine = sum_replicas(replicas, &group->err);
+    return fsdp_announce(group, fsdp_collect(group, mine, &replicas->sums, take_sums, replicas),
+                         &replicas->differing);
+}
+
 void fsdp_replicas_free(fsdp_replicas *replicas)
 {
+    fsdp_buf_free(&replicas->sums);
+    fsdp_buf_free(&replicas->differing);
+    fsdp_buf_free(&replicas->other_values);
     fsdp_interner_free(&replicas->seen);
-    fsdp_interner_free(&replicas->reported);
     fsdp_buf_free(&replicas->firsts);
 }

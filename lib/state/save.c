@@ -1,10 +1,8 @@
 /* A save on the calling thread, straight from the trainer's memory. */
 #include "state/saving.h"
 
-static fsdp_status write_shard(fsdp_saving *s)
+static fsdp_status write_shard(fsdp_saving *s, fsdp_status st)
 {
-    fsdp_status st = fsdp_saving_sum_replicas(s);
-
     if (st == FSDP_OK)
         st = fsdp_saving_open(s);
     if (st == FSDP_OK)
@@ -20,9 +18,10 @@ fsdp_status fsdp_save(fsdp_report **out, fsdp_comm *comm, const char *path, cons
     fsdp_status st = fsdp_saving_begin(&s, &plan, comm, path, state, options, false);
 
     if (st == FSDP_OK) {
+        st = fsdp_saving_compare(&s, FSDP_OK);
         fsdp_saving_watch(&s, true);
-        st = fsdp_saving_commit(&s, s.options.kind == FSDP_KIND_FULL ? fsdp_saving_stream(&s)
-                                                                     : write_shard(&s));
+        st = fsdp_saving_commit(&s, s.options.kind == FSDP_KIND_FULL ? fsdp_saving_stream(&s, st)
+                                                                     : write_shard(&s, st));
     }
     st = fsdp_saving_end(out, &s, st, err);
     fsdp_plan_free(&plan);

@@ -3,9 +3,9 @@
  *   IDLE -start-> STAGING -thread-> WRITING -thread-> WRITTEN -settle-> ENDED -wait-> IDLE
  *
  * With a channel of its own (or no other ranks) the thread commits too, and settling only joins it.
- * Otherwise the thread never touches the comm, and settling runs the commit's rounds. Until it is
- * joined, the thread owns `saving`, `plan` and `pool`, but from WRITING on it leaves the pool's
- * stash as it is, for the trainer's stream to wait on. */
+ * Otherwise the thread never touches the comm: the start compares the replicas, and settling runs
+ * the commit's rounds. Until it is joined, the thread owns `saving`, `plan` and `pool`, but from
+ * WRITING on it leaves the pool's stash as it is, for the trainer's stream to wait on. */
 #include "core/abi.h"
 #include "core/thread.h"
 #include "state/staging.h"
@@ -103,16 +103,19 @@ static void *work(void *context)
     bool all_staged = false;
     size_t unstaged = 0;
 
+    /* Until they are compared, it is not known which large replicas this rank has to copy. */
+    if (st == FSDP_OK && !s->is_compared && fsdp_has_large_replicas(s))
+        st = fsdp_saving_compare(s, fsdp_stash_await(&saver->pool.changing, &s->group.err));
     if (st == FSDP_OK)
         st = fsdp_stage(&all_staged, s, &saver->pool);
-    if (all_staged && saver->is_lazy && !s->replicas.strict) /* its stream waits for the device */
+    if (all_staged && saver->is_lazy) /* its stream waits for the device */
         move_to(saver, WRITING);
     if (st == FSDP_OK)
         st = fsdp_stage_await(&saver->pool, &s->group.err);
-    if (st == FSDP_OK)
-        st = fsdp_saving_sum_replicas(s);
     if (all_staged) /* then the trainer never waits for the filesystem */
         move_to(saver, WRITING);
+    if (!s->is_compared)
+        st = fsdp_saving_compare(s, st);
     if (st == FSDP_OK)
         st = fsdp_saving_open(s);
     if (st == FSDP_OK)
@@ -176,7 +179,9 @@ fsdp_status fsdp_saver_start(fsdp_saver *saver, const char *path, const fsdp_sta
         return fsdp_saving_end(NULL, s, st, err);
 
     /* From here on, a failure of this rank's own reaches the others through the commit. */
-    saver->status = fsdp_stage_begin(s, &saver->pool, saver->is_lazy);
+    if (!saver->thread_commits)
+        st = fsdp_saving_compare(s, FSDP_OK);
+    saver->status = st == FSDP_OK ? fsdp_stage_begin(s, &saver->pool, saver->is_lazy) : st;
     saver->timeout = s->group.timeout;
     if (saver->thread_commits)
         s->group.comm = saver->channel;

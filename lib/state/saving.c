@@ -1,9 +1,13 @@
 #include "state/saving.h"
 
 #include "core/abi.h"
+#include "core/copies.h"
+#include "engine/aside.h"
 #include "engine/budget.h"
+#include "engine/leftovers.h"
 #include "engine/recognise.h"
 #include "engine/relay.h"
+#include "state/revise.h"
 #include "state/stream.h"
 
 #include <errno.h>
@@ -88,9 +92,12 @@ static fsdp_status begin_commit(fsdp_saving *s, const fsdp_catalog *own)
     fsdp_status st = fsdp_collect_values(&s->replicas, &s->group, own);
     fsdp_buf id = {0};
 
+    if (st == FSDP_OK && s->group.rank == 0 && !(s->options.flags & FSDP_SAVE_OVERWRITE))
+        st = fsdp_set_aside(&s->report, s->path, !is_full(s), &s->group.err);
     if (st == FSDP_OK && s->group.rank == 0) {
         st = fsdp_commit_begin(&s->commit, s->path, is_full(s) ? NULL : s->format->scheme,
                                s->options.flags & FSDP_SAVE_OVERWRITE, &s->group.err);
+        fsdp_make_room(&s->commit, &s->plan->source.catalog);
         fsdp_buf_text(&id, s->commit.id.text);
     }
     st = announce(s, st, &id);
@@ -107,11 +114,12 @@ fsdp_status fsdp_saving_begin(fsdp_saving *s, fsdp_plan *plan, fsdp_comm *comm, 
     fsdp_catalog own = {0};
     fsdp_status st;
 
-    *s = (fsdp_saving){.plan = plan, .replicas = {.plan = plan, .report = &s->report}};
+    *s = (fsdp_saving){.plan = plan, .replicas = {.plan = plan}};
     st = fsdp_import_options(&s->options, sizeof s->options, options,
                              FSDP_SAVE_OVERWRITE | FSDP_SAVE_CHECK_REPLICAS, &s->group.err);
     st = fsdp_group_init(&s->group, comm, s->options.timeout, st);
     s->replicas.strict = s->options.flags & FSDP_SAVE_CHECK_REPLICAS;
+    plan->keeps_unlike = !s->replicas.strict;
     if (st == FSDP_OK)
         st = check_request(s, path, in_background, &s->group.err);
     if (st == FSDP_OK && state && state->is_local)
@@ -135,6 +143,50 @@ fsdp_status fsdp_saving_begin(fsdp_saving *s, fsdp_plan *plan, fsdp_comm *comm, 
     }
     fsdp_catalog_free(&own);
     return st;
+}
+
+/* A .pt or safetensors file is an export, with one copy under each name. */
+static fsdp_status keep_one_copy(fsdp_saving *s, fsdp_error *err)
+{
+    fsdp_catalog *catalog = &s->revised.source.catalog;
+    fsdp_status st = fsdp_take_lowest(catalog, 0, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_catalog_index(catalog, err);
+    return st != FSDP_OK
+               ? st
+               : fsdp_check_taken(catalog, s->group.rank == 0 ? &s->report : NULL,
+                                  "save shards or an .h5 file, which keep them all and from which "
+                                  "merge --take-rank N exports one rank's",
+                                  err);
+}
+
+static bool needs_revising(const fsdp_saving *s)
+{
+    const fsdp_catalog *planned = &s->plan->source.catalog;
+
+    for (size_t i = 0; i < planned->entry_count; i++)
+        if (planned->entries[i].per_rank && planned->entries[i].per_rank->holders)
+            return true;
+    return s->replicas.differing.size > 0 || s->replicas.other_values.size > 0;
+}
+
+fsdp_status fsdp_saving_compare(fsdp_saving *s, fsdp_status mine)
+{
+    fsdp_status st = fsdp_compare_replicas(&s->replicas, &s->group, mine);
+
+    s->is_compared = true;
+    if (st != FSDP_OK || !needs_revising(s))
+        return st;
+    st = fsdp_plan_revise(&s->revised, &s->replicas, &s->group);
+    if (st == FSDP_OK && !s->format->keeps_ranks)
+        st = keep_one_copy(s, &s->group.err);
+    if (st != FSDP_OK)
+        return st;
+    s->plan = &s->revised;
+    if (s->group.rank == 0 && s->format->keeps_ranks)
+        fsdp_report_copies(&s->report, &s->revised.source.catalog);
+    return FSDP_OK;
 }
 
 static fsdp_status create_sink(fsdp_saving *s, fsdp_error *err)
@@ -182,11 +234,6 @@ void fsdp_saving_watch(fsdp_saving *s, bool writer_ticks)
     fsdp_watch_start(&s->watch, &s->group, &s->resources, writer_ticks);
 }
 
-fsdp_status fsdp_saving_sum_replicas(fsdp_saving *s)
-{
-    return fsdp_sum_replicas(&s->replica_sums, &s->replicas, &s->group.err);
-}
-
 fsdp_status fsdp_saving_open(fsdp_saving *s)
 {
     fsdp_error *err = &s->group.err;
@@ -213,10 +260,10 @@ fsdp_status fsdp_saving_close(fsdp_saving *s)
     return s->sink->ops->finish(&s->receipt, s->sink, NULL, &s->group.err);
 }
 
-fsdp_status fsdp_saving_stream(fsdp_saving *s)
+fsdp_status fsdp_saving_stream(fsdp_saving *s, fsdp_status mine)
 {
     fsdp_job job = {.resources = &s->resources, .checksum = true};
-    fsdp_status st = fsdp_saving_sum_replicas(s);
+    fsdp_status st = mine;
 
     if (st == FSDP_OK && s->group.rank == 0)
         st = create_sink(s, &s->group.err);
@@ -230,11 +277,9 @@ fsdp_status fsdp_saving_stream(fsdp_saving *s)
     return s->sink->ops->finish(&s->receipt, s->sink, s->crcs, &s->group.err);
 }
 
-/* The checksums of this rank's replicas, its shard's receipt, and its share of each tensor's CRC.
- */
+/* This rank's shard's receipt, and its share of each tensor's CRC. */
 static void give_account(fsdp_buf *out, const fsdp_saving *s)
 {
-    fsdp_buf_sized(out, s->replica_sums.data, s->replica_sums.size);
     fsdp_buf_sized(out, s->receipt.data, s->receipt.size);
     for (size_t i = 0; !is_full(s) && i < s->sink->item_count; i++) {
         fsdp_buf_u64(out, s->sink->items[i].tensor->id);
@@ -245,9 +290,8 @@ static void give_account(fsdp_buf *out, const fsdp_saving *s)
 static fsdp_status take_account(void *context, size_t rank, fsdp_cursor in, fsdp_error *err)
 {
     fsdp_saving *s = context;
-    size_t sums_size, receipt_size;
-    const char *sums = fsdp_take_sized(&sums_size, &in),
-               *receipt = fsdp_take_sized(&receipt_size, &in);
+    size_t receipt_size;
+    const char *receipt = fsdp_take_sized(&receipt_size, &in);
 
     fsdp_buf_add(&s->receipts, receipt, receipt_size);
     while (in.left > 0) {
@@ -257,9 +301,7 @@ static fsdp_status take_account(void *context, size_t rank, fsdp_cursor in, fsdp
             return fsdp_fail(err, FSDP_ERR_COMM, "the message from rank %zu is garbled", rank);
         s->crcs[id] ^= crc;
     }
-    if (s->receipts.failed)
-        return fsdp_fail_memory(err);
-    return fsdp_compare_replicas(&s->replicas, rank, fsdp_cursor_over(sums, sums_size), err);
+    return fsdp_buf_check(&s->receipts, err);
 }
 
 /* The outcome is the fingerprint and rank 0's notes. */
@@ -318,7 +360,7 @@ fsdp_status fsdp_saving_end(fsdp_report **out, fsdp_saving *s, fsdp_status st, f
         s->sink->ops->release(s->sink);
     fsdp_commit_end(&s->commit);
     fsdp_replicas_free(&s->replicas);
-    fsdp_buf_free(&s->replica_sums);
+    fsdp_plan_free(&s->revised);
     fsdp_buf_free(&s->receipt);
     fsdp_buf_free(&s->receipts);
     fsdp_arena_free(&s->arena);

@@ -1,5 +1,7 @@
 #include "state/staging.h"
 
+#include "state/assign.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -109,11 +111,26 @@ static bool is_ours_to_write(const fsdp_saving *s, const fsdp_tensor *tensor,
     return fsdp_layout_file(tensor->layout, piece->piece) == s->group.rank;
 }
 
+bool fsdp_has_large_replicas(const fsdp_saving *s)
+{
+    const fsdp_catalog *planned = &s->plan->source.catalog;
+
+    for (size_t id = 0; id < planned->tensor_count; id++) {
+        const fsdp_tensor *tensor = planned->tensors[id];
+        const fsdp_own *own = fsdp_own_of(tensor);
+
+        if (tensor->has_replicas && tensor->info.bytes > FSDP_SMALL_TENSOR_BYTES &&
+            own->count > 0 && !own->is_copy)
+            return true;
+    }
+    return false;
+}
+
 /* Adds the tensor's moves, if they fit under `limit`. */
 static void plan_moves(removal *r, fsdp_saving *s, const fsdp_tensor *tensor, size_t limit)
 {
     fsdp_own *own = fsdp_own_of(tensor);
-    bool all_pieces = fsdp_is_always_compared(tensor);
+    bool all_pieces = tensor->has_replicas && !s->is_compared;
     uint64_t written = 0, compared = 0;
 
     if (own->is_copy)

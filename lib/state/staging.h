@@ -20,8 +20,11 @@ void fsdp_pool_free(fsdp_pool *pool);
  * staged, whatever the pool's limit. */
 fsdp_status fsdp_stage_begin(fsdp_saving *s, fsdp_pool *pool, bool is_lazy);
 
-/* Copies as many tensors as fit the pool: what this rank writes of them, and their replicas that
- * are always compared. *all says if that is all. A device's copies are only queued. */
+/* Whether this rank has replicas, not copied yet, that are too large to copy just for comparing. */
+bool fsdp_has_large_replicas(const fsdp_saving *s);
+
+/* Copies as many tensors as fit the pool: what this rank writes of them, and their replicas if
+ * those have yet to be compared. *all says if that is all. A device's copies are only queued. */
 fsdp_status fsdp_stage(bool *all, fsdp_saving *s, fsdp_pool *pool);
 
 /* Waits for the copies of both calls. */

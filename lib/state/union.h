@@ -3,6 +3,7 @@
 #define FSDP_STATE_UNION_H
 
 #include "core/catalog.h"
+#include "core/intern.h"
 
 /* The `stored` of a tensor in the union, which has no layout yet. */
 typedef struct fsdp_claims {
@@ -17,12 +18,17 @@ typedef struct fsdp_union {
     size_t rank_count;
     fsdp_claims *claims;
 
+    /* If set, these are the names under which ranks have things of different types, shapes or
+     * lengths. One that is met and not listed is added, and the union is then to be made again.
+     * Under those that are listed, each rank's copy is kept. */
+    fsdp_interner *unlike;
 } fsdp_union;
 
 /* Adds the next rank's tree. What cannot go together is FSDP_ERR_MISMATCH. */
 fsdp_status fsdp_union_add(fsdp_union *all, const fsdp_catalog *theirs, fsdp_error *err);
 
-/* After the last rank: checks the per-rank entries, and indexes the catalog. */
+/* After the last rank: checks the per-rank entries, records the holders, and indexes the catalog.
+ */
 fsdp_status fsdp_union_close(fsdp_union *all, fsdp_error *err);
 
 void fsdp_union_free(fsdp_union *all);

@@ -1,8 +1,11 @@
 #include "state/wire.h"
 
-#include "core/intern.h"
+#include "core/holders.h"
 
 #include <string.h>
+
+/* In place of a node's type: its holders come first. */
+#define WITH_HOLDERS 0xff
 
 /* Strings go with their NUL, and NULL goes as nothing. */
 static void write_string(fsdp_buf *out, const char *text)
@@ -19,6 +22,7 @@ static void write_tensor(fsdp_buf *out, const fsdp_tensor *tensor, fsdp_interner
     fsdp_buf_uint(out, info->dtype, 1);
     fsdp_buf_uint(out, info->placement, 1);
     fsdp_buf_uint(out, tensor->has_replicas, 1);
+    fsdp_buf_uint(out, tensor->role, 1);
     fsdp_buf_sized(out, info->shape, info->ndim * sizeof(uint64_t));
     write_string(out, info->unit);
     fsdp_buf_u64(out, info->unit_size);
@@ -29,11 +33,30 @@ static void write_tensor(fsdp_buf *out, const fsdp_tensor *tensor, fsdp_interner
         fsdp_buf_sized(out, layout->records, layout->count * fsdp_layout_record_size(layout->ndim));
 }
 
-static void write_node(fsdp_buf *out, const fsdp_node *node, bool with_values)
+/* Its number, and with the first use of that its ranks. */
+static void write_holders(fsdp_buf *out, const fsdp_holders *holders, fsdp_interner *all)
+{
+    size_t known = all->count, number = 0;
+
+    out->failed |= fsdp_holders_intern(&number, all, holders, NULL) != FSDP_OK;
+    fsdp_buf_uint(out, holders->role, 1);
+    fsdp_buf_u64(out, number);
+    if (number == known) {
+        fsdp_buf_u64(out, holders->world_size);
+        fsdp_buf_sized(out, holders->ranges, holders->count * sizeof *holders->ranges);
+    }
+}
+
+/* A value goes whole and without holders, which is when `holders` is NULL. */
+static void write_node(fsdp_buf *out, const fsdp_node *node, fsdp_interner *holders)
 {
     static const fsdp_node none = {.type = FSDP_NODE_NONE};
 
-    if (!with_values && node->type != FSDP_NODE_TENSOR && fsdp_node_is_leaf(node))
+    if (holders && node->holders) {
+        fsdp_buf_uint(out, WITH_HOLDERS, 1);
+        write_holders(out, node->holders, holders);
+    }
+    if (holders && node->type != FSDP_NODE_TENSOR && fsdp_node_is_leaf(node))
         node = &none;
 
     fsdp_buf_uint(out, node->type, 1);
@@ -45,8 +68,8 @@ static void write_node(fsdp_buf *out, const fsdp_node *node, bool with_values)
         fsdp_buf_u64(out, node->items.count);
         for (size_t i = 0; i < node->items.count; i++) {
             if (node->items.keys)
-                write_node(out, node->items.keys[i], true);
-            write_node(out, node->items.values[i], with_values);
+                write_node(out, node->items.keys[i], NULL);
+            write_node(out, node->items.values[i], holders);
         }
     } else {
         fsdp_buf_u64(out,
@@ -56,17 +79,18 @@ static void write_node(fsdp_buf *out, const fsdp_node *node, bool with_values)
 
 void fsdp_wire_write_value(fsdp_buf *out, const fsdp_node *value)
 {
-    write_node(out, value, true);
+    write_node(out, value, NULL);
 }
 
 void fsdp_wire_write(fsdp_buf *out, const fsdp_catalog *catalog)
 {
-    fsdp_interner layouts = {0};
+    fsdp_interner layouts = {0}, holders = {0};
 
     fsdp_buf_u64(out, catalog->tensor_count);
     for (size_t i = 0; i < catalog->tensor_count; i++)
         write_tensor(out, catalog->tensors[i], &layouts);
-    write_node(out, catalog->root, false);
+    write_node(out, catalog->root, &holders);
+    fsdp_interner_free(&holders);
     fsdp_interner_free(&layouts);
 }
 
@@ -77,6 +101,7 @@ typedef struct {
     fsdp_cursor *in;
     const fsdp_layout **layouts;
     size_t layout_count;
+    fsdp_buf holders; /* of fsdp_holders */
 } reader;
 
 static fsdp_status garbled(fsdp_error *err)
@@ -118,6 +143,7 @@ static fsdp_status read_tensor(fsdp_tensor **out, reader *r, fsdp_error *err)
     fsdp_dtype dtype = (fsdp_dtype)fsdp_take_uint(r->in, 1);
     fsdp_placement placement = (fsdp_placement)fsdp_take_uint(r->in, 1);
     bool has_replicas = fsdp_take_uint(r->in, 1);
+    fsdp_role role = (fsdp_role)fsdp_take_uint(r->in, 1);
     uint64_t shape[FSDP_MAX_DIMS];
     size_t size;
     const char *dims = fsdp_take_sized(&size, r->in), *unit = read_string(r);
@@ -132,6 +158,7 @@ static fsdp_status read_tensor(fsdp_tensor **out, reader *r, fsdp_error *err)
         return st;
     info = &(*out)->info;
     (*out)->has_replicas = has_replicas;
+    (*out)->role = role;
     info->placement = placement;
     info->unit = unit ? fsdp_arena_string(r->arena, unit) : NULL;
     info->unit_size = fsdp_take_u64(r->in);
@@ -151,9 +178,38 @@ static fsdp_status read_text(fsdp_node **out, reader *r, fsdp_node_type type, fs
                           err);
 }
 
-static fsdp_status read_node(fsdp_node **out, reader *r, int depth, fsdp_error *err)
+static fsdp_status read_holders(fsdp_holders **out, reader *r, fsdp_error *err)
 {
-    fsdp_node_type type = (fsdp_node_type)fsdp_take_uint(r->in, 1);
+    fsdp_role role = (fsdp_role)fsdp_take_uint(r->in, 1);
+    uint64_t number = fsdp_take_u64(r->in), known = r->holders.size / sizeof **out;
+
+    if (number == known) {
+        fsdp_holders fresh = {.world_size = fsdp_take_u64(r->in)};
+        size_t size;
+        const char *ranges = fsdp_take_sized(&size, r->in);
+
+        fresh.count = size / sizeof *fresh.ranges;
+        if (!ranges || fresh.count == 0)
+            return garbled(err);
+        fresh.ranges = fsdp_arena_copy(r->arena, ranges, size);
+        fsdp_buf_add(&r->holders, &fresh, sizeof fresh);
+        if (!fresh.ranges || r->holders.failed)
+            return fsdp_fail_memory(err);
+    }
+    if (number > known)
+        return garbled(err);
+    *out = fsdp_arena_copy(r->arena, (fsdp_holders *)r->holders.data + number, sizeof **out);
+    if (!*out)
+        return fsdp_fail_memory(err);
+    (*out)->role = role;
+    return FSDP_OK;
+}
+
+static fsdp_status read_node(fsdp_node **out, reader *r, int depth, fsdp_error *err);
+
+static fsdp_status read_typed(fsdp_node **out, reader *r, fsdp_node_type type, int depth,
+                              fsdp_error *err)
+{
     fsdp_arena *arena = r->arena;
     uint64_t number;
     fsdp_status st;
@@ -179,6 +235,23 @@ static fsdp_status read_node(fsdp_node **out, reader *r, int depth, fsdp_error *
         if (st == FSDP_OK && !fsdp_node_add(arena, *out, key, value))
             st = fsdp_fail_memory(err);
     }
+    return st;
+}
+
+static fsdp_status read_node(fsdp_node **out, reader *r, int depth, fsdp_error *err)
+{
+    uint64_t type = fsdp_take_uint(r->in, 1);
+    fsdp_holders *holders = NULL;
+    fsdp_status st = FSDP_OK;
+
+    if (type == WITH_HOLDERS && r->tensors) {
+        st = read_holders(&holders, r, err);
+        type = fsdp_take_uint(r->in, 1);
+    }
+    if (st == FSDP_OK)
+        st = read_typed(out, r, (fsdp_node_type)type, depth, err);
+    if (st == FSDP_OK)
+        (*out)->holders = holders;
     return st;
 }
 
@@ -210,5 +283,6 @@ fsdp_status fsdp_wire_read(fsdp_catalog *out, fsdp_cursor *in, fsdp_error *err)
     }
     if (st == FSDP_OK)
         st = read_node(&out->root, &r, 0, err);
+    fsdp_buf_free(&r.holders);
     return st == FSDP_OK && in->failed ? garbled(err) : st;
 }

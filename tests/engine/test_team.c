@@ -198,7 +198,7 @@ static void assert_damaged(const char *name, const char *file, bool casts)
     assert_fails(3, &j, FSDP_ERR_DAMAGED, file);
     j.verb = RESHARD;
     j.other = scratch("out");
-    j.write.dtype = casts ? FSDP_FLOAT16 : FSDP_DTYPE_INVALID;
+    j.write.dtype = casts ? FSDP_FLOAT64 : FSDP_DTYPE_INVALID;
     assert_fails(3, &j, FSDP_ERR_DAMAGED, file);
 }
 

@@ -81,7 +81,9 @@ def test_families_become_subtrees_and_each_ranks_own_state_is_kept(cli):
     assert (extra["seed"].ranks, extra["lr"]) == ([0, 1], 0.5)
     assert_same(merged(cli, "--select", "model"), {"w": W})
     os.remove("ckpt/extra_state_world_size_2_rank_1.pt")
-    assert "rank 1 is missing among the files like extra_state_" in cli.refuses("inspect", "ckpt")
+    assert "rank 1 is missing among the files like extra_state_" in cli.refuses(
+        "diff", "ckpt", "ckpt"
+    )
 
 
 def test_plain_shards_are_not_guessed_at(cli):

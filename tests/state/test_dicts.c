@@ -158,7 +158,7 @@ START_TEST(a_dict_on_rank_0_alone_is_scattered_strictly_or_with_a_report)
     ASSERT_FAILS(fsdp_load_dict(NULL, world, dict, t->state, NULL, &err), FSDP_ERR_MISMATCH,
                  "the state dict lacks 'optim.state.");
     ASSERT_FAILS(fsdp_load_dict(NULL, world, dict, t->state, &lenient, &err), FSDP_ERR_MISMATCH,
-                 "has a place for 'extra'");
+                 "has 'extra', which your state lacks");
     toy_check(t, VALUE, 0);
     ASSERT_OK(fsdp_load_dict(&report, world, dict, t->state, &loose, &err));
     toy_check(t, VALUE, 3);
@@ -239,9 +239,10 @@ START_TEST(replicas_that_differ_are_named_on_every_rank)
         t->lr = 1;
     }
     ASSERT_OK(fsdp_save(&report, world, scratch("ckpt").text, t->state, NULL, &err));
-    ck_assert_uint_eq(fsdp_report_summary(report)->findings, world_size > 1 ? 2 : 0);
+    ck_assert_uint_eq(fsdp_report_summary(report)->findings, world_size > 1 ? 3 : 0);
     ck_assert(world_size == 1 ||
-              (find_finding(report, FSDP_FOUND_CONFLICT, "model.blocks.0.norm.mean") &&
+              (find_finding(report, FSDP_FOUND_CONFLICT, "large") &&
+               find_finding(report, FSDP_FOUND_CONFLICT, "model.blocks.0.norm.mean") &&
                find_finding(report, FSDP_FOUND_CONFLICT, "optim.param_groups.0.lr")));
     toy_check_checkpoint(scratch("ckpt").text, 0);
     fsdp_report_free(report);

@@ -74,11 +74,12 @@ END_TEST
 
 static void load_a_misfit(fsdp_comm *comm, size_t rank, const void *context)
 {
-    static const char *const words[] = {"rank 1: 'model.b' is <tensor float32 [3]> in the "
-                                        "checkpoint, but <tensor bfloat16 [3]> in the state",
-                                        "but <tensor float32 [2]> in the state",
-                                        "rank 1: the checkpoint lacks 'model.c'",
-                                        "no rank's state has a place for 'model.a'"};
+    static const char *const words[] = {
+        "rank 1: 'model.b' is <tensor float32 [3]> in the "
+        "checkpoint, but <tensor bfloat16 [3]> in the state",
+        "but <tensor float32 [2]> in the state",
+        "lacks 'model.c'; to load the rest, pass exclude=['model.c']",
+        "the checkpoint has 'model.a'"};
     int theirs = *(const int *)context, mistake = rank == 1 ? theirs : -1;
     fsdp_state *s = fsdp_state_new();
     fsdp_node *tenth = put(s, "values.tenth", fsdp_make_none(s));

@@ -42,6 +42,9 @@ typedef enum fsdp_role {
     FSDP_ROLE_PER_RANK = 6   /* the same; made with fsdp_make_per_rank() */
 } fsdp_role;
 
+/* A lowercase word, such as "parameter"; NULL for anything else. */
+FSDP_API const char *fsdp_role_name(fsdp_role role);
+
 /* Tied names share one of these, so equal pointers mean a tie. */
 typedef struct fsdp_tensor_info {
     fsdp_dtype dtype;
@@ -80,6 +83,20 @@ FSDP_API size_t fsdp_node_count(const fsdp_node *node);
 FSDP_API const fsdp_node *fsdp_node_child(const fsdp_node *node, size_t index);
 FSDP_API const fsdp_node *fsdp_node_key(const fsdp_node *dict, size_t index);
 FSDP_API const fsdp_node *fsdp_node_find(const fsdp_node *dict, const char *key);
+
+/* The role of a per-rank node. Unless that is FSDP_ROLE_PER_RANK, a save made the node because the
+ * ranks' copies differed, and a rank that lacked the entry has an empty dict in it. */
+FSDP_API fsdp_role fsdp_node_role(const fsdp_node *node);
+
+typedef enum fsdp_saved_part {
+    FSDP_SAVED_NONE = 0,
+    FSDP_SAVED_SOME = 1,
+    FSDP_SAVED_ALL = 2
+} fsdp_saved_part;
+
+/* How much of a checkpoint's subtree that rank had in its state, as against other pipeline stages.
+ * It is all where the checkpoint does not say, or was saved by another number of ranks. */
+FSDP_API fsdp_saved_part fsdp_node_saved_by(const fsdp_node *node, size_t rank, size_t world_size);
 
 /* The node much as Python's repr() shows it; numbers come out in full, and floats read back to
  * the same bits. The caller passes the result to free(). NULL if memory runs out. */

@@ -25,7 +25,7 @@ typedef enum fsdp_finding_type {
     FSDP_FOUND_MISSING = 12,    /* in the state but not in the checkpoint */
     FSDP_FOUND_UNEXPECTED = 13, /* in the checkpoint but not in the state */
     FSDP_FOUND_SKIPPED = 14,    /* a per-rank entry of another world size */
-    FSDP_FOUND_CONFLICT = 15,   /* copies that should be equal are not; the first one counts */
+    FSDP_FOUND_CONFLICT = 15,   /* copies differ; the message says which are kept */
     FSDP_FOUND_REMARK = 16      /* a choice that the job made, or an option that had no effect */
 } fsdp_finding_type;
 

@@ -33,13 +33,15 @@ FSDP_API void fsdp_saver_free(fsdp_saver *saver);
 
 /* Collective. Starts a sharded or local fsdp_save(). It first waits for a save in flight; if that
  * failed, it returns that failure and starts nothing. The state and the options may be freed on
- * return. A progress callback runs on the background thread. */
+ * return. A progress callback runs on the background thread. So does the comparing of replicas, if
+ * the transport has a second channel; otherwise this call does that, even for a lazy save. */
 FSDP_API fsdp_status fsdp_saver_start(fsdp_saver *saver, const char *path, const fsdp_state *state,
                                       const fsdp_save_options *options, fsdp_error *err);
 
-/* Local. FSDP_OK once the save no longer needs the trainer's memory, even if it has failed: that
- * is for fsdp_saver_wait() to say, on all ranks. In a lazy save, a device's memory is free only to
- * the work that its stream gets from now on: that stream waits for the copies, not the host. */
+/* Local, though it may wait for the others' checksums of replicas. FSDP_OK once the save no longer
+ * needs the trainer's memory, even if it has failed: that is for fsdp_saver_wait() to say, on all
+ * ranks. In a lazy save, a device's memory is free only to the work that its stream gets from now
+ * on: that stream waits for the copies, not the host. */
 FSDP_API fsdp_status fsdp_saver_wait_staged(fsdp_saver *saver, fsdp_error *err);
 
 /* Collective, and does not wait for the writing. *done is the same on all ranks: true once the

@@ -105,7 +105,7 @@ typedef struct fsdp_part {
 FSDP_API const fsdp_part *fsdp_node_part(const fsdp_node *tensor, size_t index);
 
 #define FSDP_SAVE_OVERWRITE UINT64_C(1)      /* replace a checkpoint at the path, atomically */
-#define FSDP_SAVE_CHECK_REPLICAS UINT64_C(2) /* compare all replicas, and fail on a difference */
+#define FSDP_SAVE_CHECK_REPLICAS UINT64_C(2) /* fail if replicas differ */
 
 typedef struct fsdp_save_options {
     size_t size;
@@ -124,9 +124,9 @@ typedef struct fsdp_save_options {
  * file that rank 0 writes alone, as the others stream their parts to it. FSDP_OK means durable.
  *
  * The parts of a tensor must tile it, except that equal boxes are taken for replicas and stored
- * once. Replicas of values, and of tensors up to 64 KiB, are compared: the lowest rank's is kept,
- * and the report names a difference. Every rank gets the same status, unless the transport fails.
- */
+ * once. All replicas are compared by checksum. Where they differ, each rank's copy is kept and the
+ * report says so; but a .pt or .safetensors file has room for one, so there fsdp_role decides.
+ * Every rank gets the same status, unless the transport fails. */
 FSDP_API fsdp_status fsdp_save(fsdp_report **out, fsdp_comm *comm, const char *path,
                                const fsdp_state *state, const fsdp_save_options *options,
                                fsdp_error *err);
@@ -143,11 +143,11 @@ typedef struct fsdp_load_options {
 } fsdp_load_options;
 
 /* Collective. Fills the state's tensors from a checkpoint of any format, world size and layout,
- * and turns each of its value nodes into the stored value. Per-rank entries of another world size
- * are skipped and reported.
+ * and turns each of its value nodes into the stored value. Of copies that differ, each rank gets
+ * its own at the same world size and layout; otherwise fsdp_role decides.
  *
  * Names, dtypes and shapes are checked on all ranks before anything changes. If reading then
- * fails, tensor memory is undefined and values are as they were. */
+ * fails, the error says that the tensors are partly overwritten; values are as they were. */
 FSDP_API fsdp_status fsdp_load(fsdp_report **out, fsdp_comm *comm, const char *path,
                                fsdp_state *state, const fsdp_load_options *options,
                                fsdp_error *err);

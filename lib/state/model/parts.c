@@ -97,6 +97,7 @@ fsdp_node *fsdp_make_like(fsdp_state *state, const fsdp_param *param, fsdp_dtype
     held = fsdp_held_of(node);
     fsdp_hold_on(state, node, device);
     held->is_changing = param->is_buffer;
+    node->tensor->role = param->is_buffer ? FSDP_ROLE_BUFFER : FSDP_ROLE_PARAMETER;
     if (!param->unit || param->unit->sharding.is_replicated) {
         node->tensor->info.placement = FSDP_REPLICATED;
     } else {

@@ -242,6 +242,8 @@ void fsdp_add_param_state(fsdp_state *state, fsdp_node *optimizer, fsdp_param *p
     const view *v = optimizer_of(state, optimizer, __func__);
     const char *name = name_in(state, v, param, __func__);
 
+    if (name && fsdp_node_tensor(node))
+        fsdp_mark_role(state, node, FSDP_ROLE_OPTIMIZER);
     if (name)
         share(state, entry_for(state, v->local_slots, name), key,
               fsdp_put(state, entry_for(state, v->slots, name), key, node));
@@ -273,12 +275,14 @@ void fsdp_add_flat_slot(fsdp_state *state, fsdp_node *optimizer, fsdp_module *un
     recorded = dotted(state, flat, slot);
     for (const fsdp_param *param = unit->sharding.first; param; param = param->next_in_unit) {
         const char *name = param->is_frozen ? NULL : name_in(state, v, param, __func__);
+        fsdp_node *node;
 
-        if (name)
-            record_unit(fsdp_put(state, entry_for(state, v->slots, name), slot,
-                                 fsdp_make_like(state, param, dtype, state->device,
-                                                fsdp_param_in_slice(param, data, dtype))),
-                        param, recorded);
+        if (!name)
+            continue;
+        node = fsdp_make_like(state, param, dtype, state->device,
+                              fsdp_param_in_slice(param, data, dtype));
+        fsdp_mark_role(state, node, FSDP_ROLE_OPTIMIZER);
+        record_unit(fsdp_put(state, entry_for(state, v->slots, name), slot, node), param, recorded);
     }
     fsdp_put(state, entry_for(state, v->local_slots, flat), slot,
              make_flat(state, unit, dtype, state->device, data));
