@@ -89,6 +89,18 @@ static fsdp_status link_or_move(const char *from, const char *to, fsdp_error *er
     return fsdp_fail_errno(err, errno, "cannot link %s to %s", from, to);
 }
 
+static fsdp_status sync_place(const char *place, fsdp_error *err)
+{
+    fsdp_buf parent = {0};
+    const char *directory = fsdp_path_parent(&parent, place);
+    fsdp_status st = parent.failed ? fsdp_fail_memory(err) : fsdp_os_sync_directory(directory, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_os_sync_ancestors(directory, 1, err);
+    fsdp_buf_free(&parent);
+    return st;
+}
+
 /* Another job may have set it aside too, and saved in its place. */
 static fsdp_status check_unchanged(const fsdp_found *found, const char *commit, fsdp_error *err)
 {
@@ -116,7 +128,7 @@ static fsdp_status move_files(const fsdp_found *found, const char *place, fsdp_e
     if (st == FSDP_OK)
         st = fsdp_os_sync_directory(place, err);
     if (st == FSDP_OK)
-        st = fsdp_os_sync_ancestors(place, 2, err);
+        st = sync_place(place, err);
     if (st == FSDP_OK)
         st = check_unchanged(found, fsdp_path_join(&from, path, names.data), err);
     for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(&names, name));)
@@ -129,20 +141,32 @@ static fsdp_status move_files(const fsdp_found *found, const char *place, fsdp_e
     return st;
 }
 
-/* One file, or a DCP directory, whose files' names are not ours to know. */
-static fsdp_status move_whole(const fsdp_found *found, const char *place, fsdp_error *err)
+static fsdp_status move_file(const fsdp_found *found, const char *place, fsdp_error *err)
 {
-    fsdp_status st = found->is_directory ? FSDP_OK : check_unchanged(found, found->saved.path, err);
+    const char *path = found->saved.path;
+    fsdp_status st = link_or_move(path, place, err);
     fsdp_buf record = {0};
 
     if (st == FSDP_OK)
-        st = fsdp_os_rename(found->saved.path, place, false, err);
+        st = sync_place(place, err);
     if (st == FSDP_OK)
-        st = fsdp_os_sync_ancestors(place, 2, err);
+        st = check_unchanged(found, path, err);
     if (st == FSDP_OK)
-        unlink(fsdp_damage_record_path(&record, found->saved.path, false));
+        st = fsdp_os_remove(path, err);
+    if (st == FSDP_OK)
+        unlink(fsdp_damage_record_path(&record, path, false));
     fsdp_buf_free(&record);
     return st;
+}
+
+static fsdp_status move_checkpoint(const fsdp_found *found, const char *place, fsdp_error *err)
+{
+    if (!found->is_directory)
+        return move_file(found, place, err);
+    if (found->format == &fsdp_hdf5_format)
+        return move_files(found, place, err);
+    /* The names of DCP's files are not ours to know. */
+    return fsdp_os_rename(found->saved.path, place, false, err);
 }
 
 /* A link such as "best" stands for that checkpoint, not for the next one at its path. */
@@ -188,9 +212,7 @@ static fsdp_status move(fsdp_report *report, const fsdp_found *found, const char
     if (st == FSDP_OK)
         st = choose_place(&place, root, found->saved.name, err);
     if (st == FSDP_OK)
-        st = found->is_directory && found->format == &fsdp_hdf5_format
-                 ? move_files(found, place.data, err)
-                 : move_whole(found, place.data, err);
+        st = move_checkpoint(found, place.data, err);
     for (const char *link = NULL; st == FSDP_OK && (link = fsdp_next_name(&links, link));)
         st = redirect_link(link, place.data, err);
     if (st == FSDP_OK)

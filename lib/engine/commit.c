@@ -81,6 +81,11 @@ static fsdp_status taken(const char *path, fsdp_error *err)
     return fsdp_fail(err, FSDP_ERR_EXISTS, "%s already exists", path);
 }
 
+static fsdp_status fail_fenced(const char *marker, fsdp_error *err)
+{
+    return fsdp_fail(err, FSDP_ERR_REPLACED, "another save, or a prune, removed %s", marker);
+}
+
 static fsdp_status check_file_is_free(const fsdp_commit *commit, const char *path, fsdp_error *err)
 {
     struct stat info;
@@ -326,7 +331,10 @@ static fsdp_status write_marker(fsdp_commit *commit, const fsdp_buf *marker, fsd
         fsdp_error_prefix(err, "%s", commit->temporary.data);
         return st;
     }
-    return fsdp_os_sync_directory(commit->directory.data, err);
+    st = fsdp_os_sync_directory(commit->directory.data, err);
+    if (st != FSDP_OK && access(commit->temporary.data, F_OK) != 0 && errno == ENOENT)
+        return fail_fenced(commit->temporary.data, err);
+    return st;
 }
 
 fsdp_status fsdp_commit_publish(fsdp_commit *commit, const fsdp_buf *marker, fsdp_error *err)
@@ -383,8 +391,7 @@ fsdp_status fsdp_commit_await(const char *path, const fsdp_scheme *scheme, const
         if (errno != ENOENT && errno != ESTALE && errno != EINTR)
             st = fsdp_fail_errno(err, errno, "%s", marker.data);
         else if (seconds == 0)
-            st = fsdp_fail(err, FSDP_ERR_REPLACED, "another save, or a prune, removed %s",
-                           marker.data);
+            st = fail_fenced(marker.data, err);
         else if (fsdp_seconds() < deadline)
             usleep(POLL_MICROSECONDS);
         else

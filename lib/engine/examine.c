@@ -4,6 +4,7 @@
 #include "engine/commit.h"
 #include "engine/recognise.h"
 #include "formats/formats.h"
+#include "formats/ranks/names.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -142,6 +143,21 @@ static fsdp_status scan_directory(fsdp_found *found, contents *seen, fsdp_error 
     return st;
 }
 
+/* Formats take a file that they cannot peek into for none of theirs, which is no verdict. */
+static fsdp_status check_files_are_readable(const char *directory, fsdp_error *err)
+{
+    fsdp_buf names = {0}, path = {0}, byte = {0};
+    fsdp_status st = fsdp_os_list(&names, directory, err);
+
+    for (const char *name = NULL; st != FSDP_ERR_IO && (name = fsdp_next_name(&names, name));)
+        if (strpbrk(name, DIGITS) || strcmp(name, fsdp_hdf5_format.scheme->marker) == 0)
+            st = fsdp_os_read_part(&byte, NULL, fsdp_path_join(&path, directory, name), 0, 1, err);
+    fsdp_buf_free(&names);
+    fsdp_buf_free(&path);
+    fsdp_buf_free(&byte);
+    return st == FSDP_ERR_IO ? st : FSDP_OK;
+}
+
 /* Reads all but the tensor data. */
 static fsdp_status read_metadata(fsdp_found *found, const fsdp_buf *index, fsdp_error *err)
 {
@@ -186,6 +202,12 @@ static fsdp_status judge(fsdp_found *found, fsdp_error *why)
 
     if (st == FSDP_OK)
         st = fsdp_read_index(&found->format, &index, saved->path, why);
+    if (st == FSDP_ERR_UNSUPPORTED && !found->format && found->is_directory && found->number >= 0) {
+        fsdp_error cause;
+
+        if (check_files_are_readable(saved->path, &cause) != FSDP_OK)
+            st = fsdp_error_pass(why, &cause);
+    }
     is_committed = st == FSDP_OK || !found->is_directory;
     if (st == FSDP_OK)
         st = read_metadata(found, &index, why);
@@ -240,6 +262,7 @@ static bool may_be_checkpoint(const fsdp_found *found)
 {
     if (S_ISREG(found->info.st_mode))
         return fsdp_default_writer(found->saved.name, false) ||
+               fsdp_has_torch_ending(found->saved.name) ||
                (found->number >= 0 && strcasestr(found->saved.name, "step"));
     return strcmp(found->saved.name, "lost+found") != 0;
 }

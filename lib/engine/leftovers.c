@@ -37,6 +37,7 @@ static bool has_other_save(fsdp_save_id *committed, const char *directory,
     for (const char *name = NULL; (name = fsdp_next_name(names, name));) {
         has_marker |= fsdp_is_uncommitted_marker(&id, name, scheme->marker_prefix);
         if (scheme->is_data_file(&id, name)) {
+            has_marker |= name[0] == '.'; /* no checkpoint has hidden data files */
             has_several |= previous.text[0] && strcmp(previous.text, id.text) != 0;
             previous = id;
         }
@@ -125,6 +126,7 @@ bool fsdp_leftovers_reclaim(const fsdp_leftovers *left)
 {
     fsdp_report unused = {0};
     fsdp_buf names = {0};
+    fsdp_status st = FSDP_OK;
     bool gone;
 
     if (!left->format)
@@ -133,8 +135,8 @@ bool fsdp_leftovers_reclaim(const fsdp_leftovers *left)
     if (left->format->scheme)
         fence_by_renaming(&names, left);
     else /* a model's files get their own names before the commit, and this takes them back */
-        left->format->check_output(&unused, left->path, false, NULL);
-    if (!names.failed)
+        st = left->format->check_output(&unused, left->path, false, NULL);
+    if (!names.failed && (st == FSDP_OK || st == FSDP_ERR_EXISTS))
         fsdp_commit_clear(left->path, scheme_of(left->format), &names);
     gone = are_gone(left->path, &names);
     rmdir(left->path);
