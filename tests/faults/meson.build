@@ -27,7 +27,7 @@ harness = static_library(
 # These make and remove files by the thousand.
 in_memory = import('fs').is_dir('/dev/shm') ? ['TMPDIR=/dev/shm'] : []
 
-foreach name : ['errors', 'filesystems', 'flips', 'power', 'prune', 'races']
+foreach name : ['errors', 'filesystems', 'flips', 'power', 'prune', 'races', 'retention']
   program = executable(
     'test_' + name,
     'test_@0@.c'.format(name),

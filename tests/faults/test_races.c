@@ -179,12 +179,15 @@ static void judge_prunes(const char *schedule)
 
 START_TEST(a_prune_is_safe_beside_a_save_or_another_prune)
 {
-    writer = &to_directory;
+    static const char *const names[] = {"a prune and a save", "a prune and a save to a file",
+                                        "two prunes of a file", "two prunes"};
+
+    writer = _i == 1 || _i == 2 ? &to_file : &to_directory;
     write_version(writer, target().text, OLD); /* first, or it would look like a rollback */
     write_version(&to_file, scratch("disk/kept.h5").text, NEW);
-    run_contest(_i ? "two prunes" : "a prune and a save",
-                _i ? (contest){.play = prune, .judge = judge_prunes}
-                   : (contest){.play = prune_or_save, .judge = judge_prune_and_save},
+    run_contest(names[_i],
+                _i >= 2 ? (contest){.play = prune, .judge = judge_prunes}
+                        : (contest){.play = prune_or_save, .judge = judge_prune_and_save},
                 true);
     ck_assert(endings & 1U << true);
 }
@@ -235,6 +238,6 @@ END_TEST
 const test_entry tests[] = {{&two_saves_never_mix, 5},
                             {&a_load_during_an_overwrite_gets_one_step_or_an_error, 2},
                             {&so_does_a_reader_of_another_format, JOB_HF - JOB_SAFETENSORS},
-                            {&a_prune_is_safe_beside_a_save_or_another_prune, SANITIZED ? 1 : 2},
+                            {&a_prune_is_safe_beside_a_save_or_another_prune, SANITIZED ? 2 : 4},
                             {&all_ranks_of_such_a_load_agree, 2},
                             {0}};
