@@ -70,7 +70,6 @@ typedef struct fsdp_format {
                                 fsdp_error *err);
     bool compresses;
     bool keeps_ranks; /* it stores per-rank entries as such, and the copies that differ */
-    bool lists_ranks; /* it writes a per-rank entry as a plain list */
 } fsdp_format;
 
 #endif

@@ -27,6 +27,7 @@ DICT_RANK0_ONLY, DICT_OFFLOAD = 1, 2
 OPEN_CLEAN_NAMES = 2
 SAVER_LAZY = 1
 PRUNE_DRY_RUN = 1
+SAVED_NONE, SAVED_SOME, SAVED_ALL = range(3)
 COMPRESS_NONE, COMPRESS_ZSTD = 0, 1
 KIND_SHARDED, KIND_LOCAL, KIND_FULL = 0, 1, 2
 ROLE_UNKNOWN, ROLE_PARAMETER, ROLE_OPTIMIZER, ROLE_BUFFER, ROLE_VALUE, ROLE_RNG = range(6)
@@ -257,6 +258,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "node_float": (c_bool, _P, _P),
     "node_bytes": (_P, _P, _P),
     "node_class": (c_char_p, _P),
+    "node_role": (c_int, _P),
+    "node_saved_by": (c_int, _P, c_size_t, c_size_t),
     "node_tensor": (POINTER(TensorInfo), _P),
     "node_count": (c_size_t, _P),
     "node_child": (_P, _P, c_size_t),
