@@ -194,7 +194,7 @@ fsdp_status fsdp_dcp_storage_read(fsdp_dcp_storage *storage, fsdp_source *source
     fsdp_status st = data ? number_files(&files, source, name, data, err) : malformed(err);
 
     for (size_t i = 0; st == FSDP_OK && i < data->items.count; i += 2) {
-        fsdp_extent extent;
+        fsdp_extent extent = {0};
 
         st = read_extent(&extent, &files, data->items.at[i + 1], err);
         if (st != FSDP_OK)
