@@ -49,6 +49,11 @@ class Source(Handle):
         tree: dict[Any, Any] = TreeReader(partial(StoredTensor, self)).read(self._root)
         return tree
 
+    def saved_by_others(self, rank: int, world_size: int) -> set[str]:
+        self.check_open()
+        reader = TreeReader(partial(StoredTensor, self))
+        return set(reader.saved_by_others(self._root, "", rank, world_size))
+
 
 def _ranges_of(index: Any, shape: Shape) -> list[int | range]:
     """For each dimension, the one position or the positions that the index picks."""

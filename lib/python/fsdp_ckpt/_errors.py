@@ -94,10 +94,7 @@ class DeviceError(Error):
 _BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 
 _IN_OUR_WORDS = {
-    "set FSDP_LOAD_ALLOW_MISSING": "pass strict=False",
-    "set FSDP_LOAD_ALLOW_UNEXPECTED": "pass strict=False",
     "use fsdp_save": "use save()",
-    "A per-rank entry": "PerRank",
 }
 
 

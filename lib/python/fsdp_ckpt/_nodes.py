@@ -1,23 +1,28 @@
 """Reading one of the library's trees into Python."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from functools import cache
 from typing import Any
 
-from ._abi import Node, free, lib
+from ._abi import SAVED_NONE, SAVED_SOME, Node, free, lib
 from ._calls import decode
 from ._errors import OutOfMemoryError, UnsupportedError
-from ._tree import Opaque, PerRank, Shape
+from ._tree import Opaque, PerRank, Shape, join
 
 
 class AllRanks(PerRank[Any]):
     """A per-rank entry as a whole. `value` is None; read() gives what one rank saved."""
 
-    def __init__(self, count: int, read: Callable[[int], Any]) -> None:
+    def __init__(self, node: int, read: Callable[[int], Any]) -> None:
         super().__init__(None)
-        self.count, self.read = count, read
+        self._node, self.read = node, read
+        self.count: int = lib.fsdp_node_count(node)
+        self.role: int = lib.fsdp_node_role(node)
+
+    def has(self, rank: int) -> bool:
+        return bool(lib.fsdp_node_saved_by(self._node, rank, self.count) != SAVED_NONE)
 
 
 def _bytes_of(node: int) -> bytes:
@@ -73,7 +78,7 @@ class TreeReader:
             return self._read_tensor(node)
         count = lib.fsdp_node_count(node)
         if kind == Node.PER_RANK:
-            return AllRanks(count, lambda rank: self.read(lib.fsdp_node_child(node, rank)))
+            return AllRanks(node, lambda rank: self.read(lib.fsdp_node_child(node, rank)))
         children = [self.read(lib.fsdp_node_child(node, index)) for index in range(count)]
         if kind == Node.DICT:
             keys = (self.read(lib.fsdp_node_key(node, index)) for index in range(count))
@@ -81,6 +86,16 @@ class TreeReader:
         if kind not in (Node.LIST, Node.TUPLE):
             raise UnsupportedError(f"the library gave a node of the unknown type {kind}")
         return children if kind == Node.LIST else tuple(children)
+
+    def saved_by_others(self, node: int, name: str, rank: int, world_size: int) -> Iterator[str]:
+        """The names of the largest subtrees of which that rank saved nothing."""
+        saved = lib.fsdp_node_saved_by(node, rank, world_size)
+        if saved == SAVED_NONE:
+            yield name
+        for index in range(lib.fsdp_node_count(node) if saved == SAVED_SOME else 0):
+            key = lib.fsdp_node_key(node, index)
+            child = lib.fsdp_node_child(node, index), join(name, self.read(key) if key else index)
+            yield from self.saved_by_others(*child, rank, world_size)
 
     def _read_tensor(self, node: int) -> Any:
         info = lib.fsdp_node_tensor(node).contents
