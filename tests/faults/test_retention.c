@@ -273,6 +273,42 @@ START_TEST(a_killed_save_of_any_kind_is_reclaimed)
 }
 END_TEST
 
+static fate overtake_and_prune(const system_call *call)
+{
+    if (call->kind < CALL_OPEN && calls++ == point) {
+        usleep(10000); /* for the filesystem's clock to tick */
+        write_version(&to_file, in("disk", "step-1.h5").text, OLD);
+        ASSERT_OK(fsdp_prune(NULL, scratch("disk").text, 2, NULL, &err));
+    }
+    return (fate){0};
+}
+
+START_TEST(a_running_save_that_is_reclaimed_never_commits)
+{
+    const job *writers[] = {&to_directory, &to_file, &jobs[JOB_DCP], &jobs[JOB_HF]};
+    size_t fenced = 0;
+
+    writer = writers[_i];
+    make_sources();
+    set_hook(overtake_and_prune);
+    do {
+        test_path path = in("disk", writer->output);
+        outcome o;
+
+        reset_tree(scratch("disk").text, NULL);
+        calls = 0;
+        o = run_job(writer, path.text, NEW, false, true);
+        fenced += count_failures(&o);
+        ck_assert_int_eq(version_at(path.text), count_failures(&o) ? ABSENT : NEW);
+        ck_assert_msg(!count_failures(&o) || count_tree(scratch("disk").text) == 1,
+                      "point %zu leaves files", point);
+    } while (calls > point++);
+    ck_assert_uint_gt(fenced, 0);
+    printf("reclaiming a running %s: %zu points\n", writer->name, point - 1);
+    fflush(stdout);
+}
+END_TEST
+
 static fate replace_then_die(const system_call *call)
 {
     static bool has_replaced;
@@ -310,5 +346,6 @@ const test_entry tests[] = {{&the_latest_is_right_or_an_error_that_is_not_damage
                             {&files_that_cannot_be_peeked_into_are_not_taken_for_none, 1},
                             {&what_is_set_aside_stays_whole_and_the_run_goes_on, 2},
                             {&a_killed_save_of_any_kind_is_reclaimed, JOB_COUNT},
+                            {&a_running_save_that_is_reclaimed_never_commits, 4},
                             {&the_next_prune_puts_back_what_a_killed_one_took_by_mistake, 2},
                             {0}};
