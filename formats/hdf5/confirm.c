@@ -120,7 +120,7 @@ fsdp_status fsdp_h5_read_confirmed(fsdp_source *source, fsdp_request *request, f
     return st == FSDP_OK ? fsdp_h5_read(table, piece, request, err) : st;
 }
 
-/* The fingerprint leaves out values, empty containers and per-rank entries. */
+/* The fingerprint leaves out values, empty containers, per-rank entries, and who held what. */
 static fsdp_status refuse_unconfirmed(fsdp_node *container, fsdp_arena *arena,
                                       const fsdp_error *cause, fsdp_error *err)
 {
@@ -130,6 +130,7 @@ static fsdp_status refuse_unconfirmed(fsdp_node *container, fsdp_arena *arena,
         fsdp_node **child = &container->items.values[i];
         bool is_per_rank = (*child)->type == FSDP_NODE_PER_RANK;
 
+        (*child)->holders = NULL;
         if ((*child)->type == FSDP_NODE_TENSOR)
             continue;
         if (!is_per_rank && !fsdp_node_is_leaf(*child) && (*child)->items.count > 0) {

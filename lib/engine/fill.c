@@ -140,11 +140,6 @@ fsdp_status fsdp_fill(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error 
     return st == FSDP_OK ? check_pieces(job, wants, count, err) : st;
 }
 
-fsdp_status fsdp_fill_check(fsdp_job *job, const fsdp_want *wants, size_t count, fsdp_error *err)
-{
-    return check_pieces(job, wants, count, err);
-}
-
 fsdp_status fsdp_fill_compare(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err)
 {
     static const fsdp_sink_ops ops = {.describe = describe, .write = compare};

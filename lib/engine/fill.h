@@ -26,9 +26,6 @@ typedef struct fsdp_want {
  * piece, it then reads the whole of each that was wanted in part, unless that has been checked. */
 fsdp_status fsdp_fill(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err);
 
-/* That second step alone. */
-fsdp_status fsdp_fill_check(fsdp_job *job, const fsdp_want *wants, size_t count, fsdp_error *err);
-
 /* Leaves the regions alone, and sets `differs` on those that the source would change. */
 fsdp_status fsdp_fill_compare(fsdp_job *job, fsdp_want *wants, size_t count, fsdp_error *err);
 

@@ -1,5 +1,6 @@
 /* Salvage: read everything, and drop from the open checkpoint whatever does not check. A writer
  * must know its tensors before the first byte moves, so this is a job of its own. */
+#include "core/holders.h"
 #include "engine/relay.h"
 #include "engine/share.h"
 #include "engine/survey.h"
@@ -140,26 +141,58 @@ static fsdp_status conclude(void *context, fsdp_error *err)
     return FSDP_OK;
 }
 
-/* A sequence that loses an item becomes a dict keyed by position, which keeps the others' names. */
-static fsdp_node *close_gaps(salvage *s, fsdp_arena *arena, const fsdp_node *node)
+/* These two take a container with NULL for each item that is lost, and give NULL if all is. */
+
+/* A sequence becomes a dict keyed by position, which keeps the other items' names. */
+static fsdp_node *drop_items(salvage *s, fsdp_arena *arena, const fsdp_node *node)
 {
     fsdp_node *dict = fsdp_node_new(arena, FSDP_NODE_DICT);
 
-    for (size_t i = 0; i < node->items.count; i++) {
+    for (size_t i = 0; dict && i < node->items.count; i++) {
         fsdp_node *key = node->items.keys ? node->items.keys[i]
                                           : fsdp_node_new_int(arena, FSDP_NODE_INT, (int64_t)i);
 
         if (node->items.values[i] && !fsdp_node_add(arena, dict, key, node->items.values[i]))
             s->out_of_memory = true;
     }
+    s->out_of_memory |= !dict;
+    if (!dict || dict->items.count == 0)
+        return NULL;
+    dict->holders = node->holders;
     return dict;
+}
+
+/* A rank whose item is lost becomes one that saved nothing there. */
+static fsdp_node *drop_ranks(salvage *s, fsdp_arena *arena, fsdp_node *node)
+{
+    fsdp_holders *left = NULL;
+    bool has_any = false;
+
+    for (size_t rank = 0; rank < node->items.count; rank++) {
+        fsdp_node **item = &node->items.values[rank];
+        fsdp_rank_range own = {rank, 1, fsdp_held_by(node->holders, rank)};
+
+        if (!*item) {
+            *item = fsdp_node_new(arena, FSDP_NODE_DICT);
+            s->out_of_memory |= !*item;
+        } else if (own.held != FSDP_HELD_ABSENT) {
+            has_any = true;
+            s->out_of_memory |= node->holders && !fsdp_holders_add(&left, arena, own);
+        }
+    }
+    if (left) {
+        left->role = node->holders->role;
+        left->world_size = node->holders->world_size;
+    }
+    node->holders = left;
+    return has_any ? node : NULL;
 }
 
 /* A copy of the containers, with the leaves that are sound. NULL if nothing of the node is left. */
 static fsdp_node *keep_sound(salvage *s, fsdp_arena *arena, fsdp_node *node)
 {
     fsdp_node *copy, **values;
-    size_t kept = 0;
+    bool is_whole = true;
 
     if (node->type == FSDP_NODE_TENSOR)
         return s->lost.data[node->tensor->id] ? NULL : node;
@@ -173,18 +206,13 @@ static fsdp_node *keep_sound(salvage *s, fsdp_arena *arena, fsdp_node *node)
     }
     for (size_t i = 0; i < node->items.count; i++) {
         values[i] = keep_sound(s, arena, node->items.values[i]);
-        kept += values[i] != NULL;
-        if (!values[i] && node->type == FSDP_NODE_PER_RANK) {
-            values[i] = fsdp_node_new(arena, FSDP_NODE_DICT); /* as if it had saved nothing */
-            s->out_of_memory |= !values[i];
-        }
+        is_whole &= values[i] != NULL;
     }
     copy->items.values = values;
-    if (kept == 0)
-        return NULL;
-    return kept == node->items.count || node->type == FSDP_NODE_PER_RANK
-               ? copy
-               : close_gaps(s, arena, copy);
+    if (is_whole)
+        return copy;
+    return node->type == FSDP_NODE_PER_RANK ? drop_ranks(s, arena, copy)
+                                            : drop_items(s, arena, copy);
 }
 
 static fsdp_status drop_lost(salvage *s, fsdp_error *err)
