@@ -9,11 +9,15 @@ import torch.distributed.checkpoint as dcp
 from models import assert_exact, build, reference, stored, torch_state_dict, train
 from ranks import run
 from torch.distributed.checkpoint.state_dict import set_state_dict
+from torch.distributed.checkpoint.state_dict_saver import _save_state_dict
 
 import fsdp_ckpt
 from support.torch_files import rows, save_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+# torch 2.6 cannot train FSDP2 on a CPU, or get FSDP1's state dict where a rank's shard is empty.
+IS_OLD = torch.__version__ < "2.7"
 
 
 def read(entries, path):
@@ -23,7 +27,8 @@ def read(entries, path):
 
 
 def test_dcp_saves_and_loads_native_checkpoints(cli):
-    wraps = ["fsdp1", "fsdp2-tp"]
+    wraps = ["ddp"] if IS_OLD else ["fsdp1", "fsdp2-tp"]
+    apart = {} if IS_OLD else {"use_collectives": False}
     lists = {"items": [torch.ones(2), 5, {}, {"a": torch.zeros(1)}], "pair": (torch.ones(1), 2)}
 
     def save(rank):
@@ -34,15 +39,14 @@ def test_dcp_saves_and_loads_native_checkpoints(cli):
             dcp.save(entries, checkpoint_id=f"{wrap}.dcp")
             dcp.save(entries, storage_writer=fsdp_ckpt.dcp.Writer(wrap))
             writer = fsdp_ckpt.dcp.Writer(f"{wrap}.apart", compress="zstd")
-            dcp.save(entries, storage_writer=writer, use_collectives=False)
-        # Not for FSDP1, whose ShardedTensors DCP cannot stage.
-        writer = fsdp_ckpt.dcp.Writer()
-        dcp.async_save(entries, checkpoint_id="async", storage_writer=writer).result()
+            dcp.save(entries, storage_writer=writer, **apart)
+            writer = fsdp_ckpt.dcp.Writer()
+            dcp.async_save(entries, checkpoint_id=f"{wrap}.async", storage_writer=writer).result()
         dcp.save(lists, storage_writer=fsdp_ckpt.dcp.Writer("lists"))
         with pytest.raises(dcp.CheckpointException, match="ExistsError"):
             dcp.save(lists, storage_writer=fsdp_ckpt.dcp.Writer("lists"))
         if rank == 1:
-            dcp.save(lists, storage_writer=fsdp_ckpt.dcp.Writer("alone"), no_dist=True)
+            _save_state_dict(lists, fsdp_ckpt.dcp.Writer("alone"), no_dist=True)
         torch.distributed.barrier()
         return expected
 
@@ -59,9 +63,8 @@ def test_dcp_saves_and_loads_native_checkpoints(cli):
     expected = run(4, save)[0]
     for wrap in wraps:
         assert cli.json("inspect", wrap)["format"] == "hdf5"
-        for other in ("dcp", "apart"):
+        for other in ("dcp", "apart", "async"):
             cli("diff", wrap, f"{wrap}.{other}")
-    cli("diff", wraps[-1], "async")
     run(2, load)
     cli("diff", "lists", "alone")
     blank = {"items": [torch.zeros(2), 0, {}, {"a": torch.ones(1)}], "pair": ()}
@@ -77,22 +80,25 @@ def test_the_reader_neither_casts_nor_unpickles_unasked():
     assert stored("ckpt")["betas"] == (0.9, 1)
     state = {"w": torch.zeros(3, 2, dtype=torch.bfloat16).t(), "args": None, "betas": None}
     with pytest.raises(dcp.CheckpointException, match="'w' is float32 in the checkpoint"):
-        dcp.load(state, storage_reader=fsdp_ckpt.dcp.Reader("ckpt"))
-    assert state["betas"] is None
+        dcp.load({"w": state["w"]}, storage_reader=fsdp_ckpt.dcp.Reader("ckpt"))
 
     reader = fsdp_ckpt.dcp.Reader("ckpt", cast=True)
-    with pytest.warns(fsdp_ckpt.CheckpointWarning, match="trust_pickle"):
+    with pytest.raises(dcp.CheckpointException, match="'args' holds a pickled.*trust_pickle"):
         dcp.load(state, storage_reader=reader)
-    assert reader.report.untrusted == ["args"]
-    assert_exact(state, {"w": saved["w"].bfloat16(), "args": None, "betas": (0.9, 1)})
+    assert_exact(state, {"w": torch.zeros(2, 3).bfloat16(), "args": None, "betas": None})
     dcp.load(state, storage_reader=fsdp_ckpt.dcp.Reader("ckpt", cast=True, trust_pickle=True))
-    assert state["args"] == saved["args"]
+    assert_exact(state, saved | {"w": saved["w"].bfloat16()})
+
+    dcp.save({"w": torch.tensor([1e6])}, storage_writer=fsdp_ckpt.dcp.Writer("large"))
+    reader = fsdp_ckpt.dcp.Reader("large", cast=True)
+    with pytest.raises(dcp.CheckpointException, match="MismatchError: .*'w'.*float16"):
+        dcp.load({"w": torch.zeros(1).half()}, storage_reader=reader)
 
 
 def test_the_reader_warns_of_a_copy_that_it_chose_among_the_ranks():
     whole = np.arange(2, dtype="f4")
-    save_ranks(2, lambda rank: {"w": rows(whole, rank, 2), "mean": np.full(1, rank, "f4")})
-    state, reader = {"mean": torch.ones(1)}, fsdp_ckpt.dcp.Reader("ckpt")
+    save_ranks(2, lambda rank: {"w": rows(whole, rank, 2), "running_mean": np.full(1, rank, "f4")})
+    state, reader = {"running_mean": torch.ones(1)}, fsdp_ckpt.dcp.Reader("ckpt")
     with pytest.warns(fsdp_ckpt.CheckpointWarning, match="rank 0's copy is used"):
         dcp.load(state, storage_reader=reader)
-    assert (reader.report.conflicts, state["mean"].item()) == (["mean"], 0)
+    assert (reader.report.conflicts, state["running_mean"].item()) == (["running_mean"], 0)

@@ -1,0 +1,300 @@
+"""A StorageReader for every format."""
+
+import dataclasses
+import glob
+import io
+import operator
+import os
+import uuid
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint import metadata as meta
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from .._calls import Path
+from .._checkpoint import Source, StoredTensor
+from .._errors import Error, MismatchError, ReplacedError, UnsupportedError
+from .._load import load
+from .._ranks import ALONE, team_of
+from .._report import Finding, Report, warn_about
+from .._selection import Selection
+from .._stored import ABSENT, Elsewhere, Stored, unwrap
+from .._tree import items, join, leaves
+from . import memory
+from .dcp_metadata import flattened, metadata_of, recorded_by_dcp
+from .dcp_storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of, save_id_of
+from .dcp_values import Given, is_encoded, is_wrapper, pack, pickles_in, revive
+
+# What a state dict may have where the checkpoint has a tensor, and DCP would have a pickle.
+_VALUES = (np.ndarray, torch.Generator, io.BytesIO, list, int, float, type(None))
+
+
+def _needs_trust(name: str, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"'{name}' holds a pickled {what}, and unpickling can run any code. If you trust the "
+        "checkpoint, pass trust_pickle=True; or else leave it out of the state dict"
+    )
+
+
+def _skipped(node: Any, name: str) -> list[Finding]:
+    if isinstance(node, Elsewhere):
+        message = f"skipped '{name}', which was saved per rank by {node.ranks} ranks"
+        return [Finding("skipped", name, message)]
+    return [found for key, child in items(node) for found in _skipped(child, join(name, key))]
+
+
+def _check_cast(box: torch.Tensor, dtype: torch.dtype, name: str) -> None:
+    if box.dtype != dtype and dtype.is_floating_point:
+        if (box.double().isfinite() & ~box.to(dtype).float().isfinite()).any():
+            raise MismatchError(f"'{name}' has a value that {memory.name_of(dtype)} cannot hold")
+
+
+def _read_box(stored: StoredTensor, item: ReadItem, target: torch.Tensor) -> int:
+    name, dtype = item.storage_index.fqn, memory.dtype_named(stored.dtype)
+    if target.shape != item.lengths:
+        raise MismatchError(f"the planner gave '{name}' room of another shape than it asks for")
+    is_direct = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
+    is_direct = is_direct and target.dtype == dtype and not (target.is_conj() or target.is_neg())
+    box = target if is_direct else torch.empty(item.lengths, dtype=dtype, device="cpu")
+    if box.numel():
+        stored._read_into(box.data_ptr(), item.storage_offsets, item.lengths)
+    if not is_direct:
+        _check_cast(box, target.dtype, name)
+        target.copy_(box)
+    return int(box.nbytes)
+
+
+class Reader(Storage, StorageReader):
+    """Reads a checkpoint of any format. Afterwards, `report` names what was left unloaded."""
+
+    def __init__(
+        self,
+        path: Path | None = None,
+        *,
+        select: str | None = None,
+        cast: bool = False,
+        trust_pickle: bool = False,
+        take_rank: int | None = None,
+        group: ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(path, group)
+        self.select, self.take_rank = select, take_rank
+        self.cast, self.trust_pickle = cast, trust_pickle
+        self.load_id = str(uuid.uuid4())
+        self.report = Report()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._source: Source | None = None
+        self._given = Given({})
+        self._recorded: meta.Metadata | None = None
+        self._entries: dict[str, Any] = {}
+        self._encoded: dict[str, Any] = {}
+        """The state's tensor subclasses that are stored as their inner tensors."""
+
+    def reset(self, checkpoint_id: Path | None = None) -> None:
+        super().reset(checkpoint_id)
+        self.load_id = str(uuid.uuid4())
+
+    def read_metadata(self) -> meta.Metadata:
+        self._forget()
+        self._given = Given(dcp_variable("state_dict"))
+        path = self._needed_path()
+        team = team_of(dcp_variable("process_group", self.group), lane="dcp")
+        source = self._source = Source(
+            path, Selection(select=self.select, take_rank=self.take_rank)
+        )
+        self._stored = Stored(source, team.rank, team.size)
+        self.report = Report(fingerprint=source.fingerprint, findings=source.notes)
+        if source.format == "dcp":
+            self._recorded = recorded_by_dcp(path, self.trust_pickle)
+        ids = self._recorded and self._recorded.storage_meta
+        ids = ids or meta.StorageMeta(save_id=save_id_of(source))
+        ids.checkpoint_id, ids.load_id = path, self.load_id
+        self._identity = f"{ids.save_id} {source.fingerprint}"
+        metadata = meta.Metadata({}, planner_data={}, storage_meta=ids)
+        metadata.version = VERSION
+        root = dict(self._stored.root)
+        planner_data = root.pop(PLANNER_DATA, getattr(self._recorded, "planner_data", None))
+        for keys, node in flattened(root):
+            name = ".".join(map(str, keys))
+            self._entries[name] = node
+            self.report.findings += _skipped(node, name)
+            if not isinstance(node, Elsewhere):
+                metadata.state_dict_metadata[name] = metadata_of(node)
+                metadata.planner_data[name] = keys
+        if not self._recorded:
+            planner_data = revive(planner_data, None, self.trust_pickle)
+        if isinstance(planner_data, dict):
+            metadata.planner_data |= {k: v for k, v in planner_data.items() if not is_path_of(k, v)}
+        elif planner_data is not None:
+            metadata.planner_data = planner_data
+        return metadata
+
+    def _find(self, name: str) -> Any:
+        found = self._entries.get(name, ABSENT)
+        if found is ABSENT:
+            found = unwrap(self._stored.find(None, None, name))
+        while found is ABSENT and (name := name.rpartition(".")[0]):
+            if isinstance(self._entries.get(name), Elsewhere):
+                return self._entries[name]
+        return found
+
+    def set_up_storage_reader(
+        self, metadata: meta.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        """To DCP, a NumPy array or a dict that it has not flattened is one item of bytes. The
+        checkpoint has them as tensors and subtrees, so only the state tells what is wanted."""
+        if not self._source:
+            self.read_metadata()
+        self._given.put_back()
+        planner = dcp_variable("planner")
+        for name in getattr(planner, "state_dict", {}):
+            stored, own = self._find(str(name)), self._given.get(name, planner)
+            if isinstance(own, torch.Tensor) and isinstance(stored, dict):
+                if not is_encoded(own):
+                    continue
+                self._encoded[name] = own
+            if stored is ABSENT or (
+                isinstance(stored, StoredTensor) and not isinstance(own, _VALUES)
+            ):
+                continue
+            self._entries[name] = stored
+            metadata.state_dict_metadata[name] = meta.BytesStorageMetadata()
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        """A failure here reaches all ranks before any has changed its state."""
+        planner = dcp_variable("planner")
+        for item in plan.items:
+            self._check(item, planner)
+        self._check_copies(plan.items)
+        ours = (os.fsdecode(self._needed_path()), self._identity, [*self._encoded])
+        return dataclasses.replace(plan, storage_data=ours)
+
+    def _check(self, item: ReadItem, planner: Any) -> None:
+        name = item.storage_index.fqn
+        stored = self._entries[name]
+        own = self._given.get(item.dest_index.fqn, planner)
+        if item.type == LoadItemType.BYTE_IO:
+            if not self.trust_pickle and (found := pickles_in(stored, own)):
+                raise _needs_trust(name, found[0].class_name)
+            return
+        if (
+            planner
+            and not self.cast
+            and getattr(own, "dtype", None) != metadata_of(stored).properties.dtype
+        ):
+            ours = memory.name_of(planner.resolve_tensor(item).dtype)
+            if ours != stored.dtype:
+                raise MismatchError(
+                    f"'{name}' is {stored.dtype} in the checkpoint, but {ours} in the state; to "
+                    "convert it, pass cast=True"
+                )
+        if self._recorded and not self.trust_pickle and is_wrapper(own) and all(item.lengths):
+            try:
+                stored.raw(tuple(item.storage_offsets))
+            except UnsupportedError as error:
+                raise _needs_trust(name, "tensor subclass") from error
+
+    def _check_copies(self, wanted: list[ReadItem]) -> None:
+        names, in_part = [], []
+        for item in wanted:
+            name = item.storage_index.fqn
+            stored = self._entries[name]
+            names += [leaf for leaf, _ in leaves(stored, StoredTensor, name)]
+            if item.type != LoadItemType.BYTE_IO and item.lengths != stored.shape:
+                in_part.append(name)
+        self.report.findings += self._stored.check(names, in_part)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        said = [plan.storage_data for plan in plans if plan.storage_data]
+        if len({identity for path, identity, _ in said}) > len({path for path, _, _ in said}):
+            raise ReplacedError(f"{said[0][0]} was replaced while being read; try again")
+        encoded = sorted({name for _, _, names in said for name in names})
+        return [dataclasses.replace(plan, storage_data=encoded) for plan in plans]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> "Future[None]":
+        try:
+            if plan.storage_data:
+                self._load_encoded(plan.storage_data)
+            self._read_items(plan.items, planner)
+        finally:
+            if self._source:
+                self._source.close()
+            self._forget()
+        warn_about(self.report)
+        return done(None)
+
+    def _load_encoded(self, names: list[str]) -> None:
+        """Collective. DCP's boxes say nothing of inner tensors."""
+        report = load(
+            self._needed_path(),
+            self._encoded or {PLANNER_DATA: None},  # an empty state would take everything
+            group=ALONE if dcp_variable("no_dist") else dcp_variable("process_group", self.group),
+            select=self.select,
+            include=[f"{glob.escape(name)}.*" for name in names],
+            take_rank=self.take_rank,
+            cast=self.cast,
+            trust_pickle=self.trust_pickle,
+        )
+        self.report.tensors += report.tensors
+        self.report.bytes += report.bytes
+
+    def _read_items(self, wanted: list[ReadItem], planner: LoadPlanner) -> None:
+        try:
+            for item in wanted:
+                if item.type != LoadItemType.BYTE_IO:
+                    self._read_tensor(item, planner)
+                elif item.storage_index.fqn not in self._encoded:
+                    self._read_value(item, planner)
+        except Error as error:
+            raise type(error)(f"{error}. The state's tensors are partly overwritten") from error
+
+    def _read_value(self, item: ReadItem, planner: Any) -> None:
+        name = item.storage_index.fqn
+        stored, own = (
+            self._entries[name],
+            self._given.get(item.dest_index.fqn, planner),
+        )
+        if not self.trust_pickle and (found := pickles_in(stored, own)):
+            raise _needs_trust(name, found[0].class_name)
+        if not isinstance(stored, Elsewhere):
+            planner.load_bytes(item, pack(stored, own))
+            self.report.values += 1
+
+    def _read_tensor(self, item: ReadItem, planner: LoadPlanner) -> None:
+        target = planner.resolve_tensor(item).detach()
+        try:
+            self.report.bytes += _read_box(self._entries[item.storage_index.fqn], item, target)
+            planner.commit_tensor(item, target)
+        except UnsupportedError:
+            if not (self._recorded and self.trust_pickle):
+                raise
+            self._read_pickled_tensor(item, planner, self._recorded)
+        self.report.tensors += 1
+
+    def _read_pickled_tensor(
+        self, item: ReadItem, planner: LoadPlanner, recorded: meta.Metadata
+    ) -> None:
+        """DCP pickles each chunk of a tensor subclass, and only that class can make sense of it."""
+        name = join(self.select or "", item.storage_index.fqn)
+        box = meta.ChunkStorageMetadata(item.storage_offsets, item.lengths)
+        parts = create_read_items_for_chunk_list(name, recorded.state_dict_metadata[name], [box])
+        moved = [
+            dataclasses.replace(
+                part,
+                dest_index=item.dest_index,
+                dest_offsets=torch.Size(map(operator.add, part.dest_offsets, item.dest_offsets)),
+            )
+            for part in parts
+        ]
+        stock = FileSystemReader(os.fsdecode(self._needed_path()))
+        stock.set_up_storage_reader(recorded, False)
+        stock.read_data(LoadPlan(moved), planner).wait()
