@@ -27,6 +27,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import fsdp_ckpt
 
+# torch 2.6 refuses uneven strided shards, and its FSDP2 cannot run a forward pass on a CPU.
+IS_OLD = torch.__version__ < "2.7"
+
 
 def counting(*shape):
     return torch.arange(float(torch.Size(shape).numel())).view(shape)
@@ -50,6 +53,11 @@ def test_two_dimensional_meshes_never_permute_rows():
     }
     expected |= {f"{kind}-{rows}": counting(rows, 7) for kind in placements for rows in (16, 5)}
 
+    if IS_OLD:
+        uneven = ("fsdp-tp-5", "fsdp-tp-1.", "strided-5", "interleaved")
+        expected = {name: t for name, t in expected.items() if not name.startswith(uneven)}
+    from_here = {} if IS_OLD else {"src_data_rank": None}
+
     def make(scale):
         mesh, odd = mesh_2d(("dp", "tp")), mesh_2d(("left", "right"))
         state = {}
@@ -58,7 +66,7 @@ def test_two_dimensional_meshes_never_permute_rows():
                 state[name.removesuffix(".weight")] = on_tp_then_fsdp(tensor * scale, mesh)
             else:
                 where = placements[name.split("-")[0]]
-                state[name] = distribute_tensor(tensor * scale, odd, where, src_data_rank=None)
+                state[name] = distribute_tensor(tensor * scale, odd, where, **from_here)
         return state
 
     def locals_of(state):
@@ -85,6 +93,7 @@ def test_two_dimensional_meshes_never_permute_rows():
     assert_exact(stored("ckpt"), expected)
 
 
+@pytest.mark.skipif(IS_OLD, reason="this torch has no uneven strided shards")
 def test_fsdp_over_uneven_tensor_parallelism_where_the_placements_mislead():
     def save(rank):
         fsdp_ckpt.save("ckpt", on_tp_then_fsdp(counting(9, 2), mesh_2d(("dp", "tp"))))
@@ -208,6 +217,9 @@ def test_wrappers_leave_no_trace_in_names():
         lambda net: compiled(fsdp2(inner_compiled(checkpointed(net)))),
         lambda net: compiled(nn.parallel.DistributedDataParallel(checkpointed(net))),
     ]
+
+    if IS_OLD:
+        del wraps[2]
 
     def ranks(rank):
         for index, wrap in enumerate(wraps):

@@ -65,7 +65,7 @@ def views():
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_views_dtypes_and_values(cli, zipped, protocol):
     tensors = views()
-    for name in DTYPES:
+    for name in (name for name in DTYPES if hasattr(torch, name)):
         dtype = getattr(torch, name)
         bits = torch.randint(2 if name == "bool" else 256, (3, 2 * dtype.itemsize))
         tensors[name] = bits.to(torch.uint8).view(dtype).t()
@@ -129,8 +129,9 @@ def test_other_kinds_of_tensor_are_refused_by_name(cli, zipped):
         "int8": (torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8), "quantized"),
         "int32": (torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint32), "quantized"),
         "meta": (torch.empty(3, device="meta"), "meta"),
-        "packed": (torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), "float4"),
     }
+    if packed := getattr(torch, "float4_e2m1fn_x2", None):
+        refused["packed"] = (torch.zeros(2, dtype=torch.uint8).view(packed), "float4")
     state = {"bad": {name: t for name, (t, _) in refused.items()}, "good": torch.arange(5)}
     torch.save(state, "in.pt", _use_new_zipfile_serialization=zipped)
     for name, (_, word) in refused.items():
