@@ -138,6 +138,7 @@ static void print_per_rank(emitter *json, const fsdp_checkpoint *checkpoint, con
         emit_string(json, "name", leaf->name);
         emit_uint(json, "rank", leaf->rank);
         emit_uint(json, "world_size", leaf->ranks);
+        emit_string(json, "role", fsdp_role_name(leaf->role));
         print_leaf(json, keys[section_of(leaf)], leaf, args);
         emit_close(json, '}');
     }

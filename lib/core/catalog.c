@@ -1,5 +1,6 @@
 #include "core/catalog.h"
 
+#include "core/copies.h"
 #include "core/crc.h"
 #include "core/repr.h"
 
@@ -49,6 +50,7 @@ static void list_leaves(walk *w, const fsdp_entry *parent, bool is_root)
             child.per_rank = node;
             child.leaf.ranks = node->items.count;
             child.leaf.rank = i;
+            child.leaf.role = fsdp_node_role(node);
         } else {
             uint64_t part = node->items.keys ? fsdp_key_hash(node->items.keys[i]) : i;
 
@@ -166,13 +168,21 @@ typedef struct {
     char text[FSDP_MAX_DIMS * 21 + 48];
 } line_tail;
 
+/* Of copies that differ, all count, or only the one that an export would have. */
+static bool is_fingerprinted(const fsdp_entry *entry)
+{
+    return !entry->per_rank || (fsdp_has_copies(entry->per_rank) &&
+                                (fsdp_role_needs_all_copies(entry->leaf.role) ||
+                                 entry->leaf.rank == fsdp_lowest_holder(entry->per_rank->holders)));
+}
+
 /* False if the entry has no line. */
 static bool tail_of(line_tail *out, const fsdp_entry *entry, const uint64_t *crcs)
 {
     const fsdp_tensor *tensor = fsdp_entry_tensor(entry);
     char *at = out->text;
 
-    if (!tensor || entry->leaf.ranks > 0)
+    if (!tensor || !is_fingerprinted(entry))
         return false;
     at += sprintf(at, "\t%s\t", fsdp_dtype_name(tensor->info.dtype));
     for (size_t d = 0; d < tensor->info.ndim; d++)

@@ -10,8 +10,8 @@
 /* Whether it has copies of which one may have to serve all ranks. */
 static inline bool fsdp_has_copies(const fsdp_node *node)
 {
-    return node && node->type == FSDP_NODE_PER_RANK &&
-           !fsdp_role_stays_with_rank(fsdp_node_role(node));
+    return node && node->type == FSDP_NODE_PER_RANK && node->holders &&
+           !fsdp_role_stays_with_rank(node->holders->role);
 }
 
 /* Replaces them by the copy of `rank`. Where that rank had none, as on another pipeline stage, the

@@ -9,12 +9,12 @@ static bool make_room(fsdp_holders *holders, fsdp_arena *arena)
     size_t count = holders->count;
     fsdp_rank_range *grown;
 
-    if (count & (count - 1)) /* it is full only at a power of two */
+    if (holders->ranges && (count & (count - 1))) /* it is full only at a power of two */
         return true;
     grown = fsdp_arena_alloc(arena, fsdp_max(2 * count, 1), sizeof *grown);
     if (!grown)
         return false;
-    if (count > 0)
+    if (holders->ranges)
         memcpy(grown, holders->ranges, count * sizeof *grown);
     holders->ranges = grown;
     return true;
@@ -23,7 +23,7 @@ static bool make_room(fsdp_holders *holders, fsdp_arena *arena)
 bool fsdp_holders_add(fsdp_holders **holders, fsdp_arena *arena, fsdp_rank_range ranks)
 {
     fsdp_holders *to = *holders ? *holders : fsdp_arena_alloc(arena, 1, sizeof *to);
-    fsdp_rank_range *last = to && to->count > 0 ? &to->ranges[to->count - 1] : NULL;
+    fsdp_rank_range *last = to && to->ranges ? &to->ranges[to->count - 1] : NULL;
 
     if (last && last->first + last->count == ranks.first && last->held == ranks.held) {
         last->count += ranks.count;
@@ -98,10 +98,12 @@ fsdp_saved_part fsdp_node_saved_by(const fsdp_node *node, size_t rank, size_t wo
 {
     bool has_ours = false, has_others = false;
 
-    if (node && node->holders && node->holders->world_size == world_size &&
+    if (!node)
+        return FSDP_SAVED_ALL;
+    if (node->holders && node->holders->world_size == world_size &&
         fsdp_held_by(node->holders, rank) == FSDP_HELD_ABSENT)
         return FSDP_SAVED_NONE;
-    if (fsdp_node_type_of(node) == FSDP_NODE_PER_RANK)
+    if (node->type == FSDP_NODE_PER_RANK)
         return FSDP_SAVED_ALL;
     for (size_t i = 0; i < fsdp_node_count(node); i++) {
         fsdp_saved_part child = fsdp_node_saved_by(node->items.values[i], rank, world_size);

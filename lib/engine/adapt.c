@@ -309,11 +309,11 @@ fsdp_status fsdp_adapt(fsdp_source *out, fsdp_source *input, const fsdp_format *
         st = format->model_scheme ? fsdp_take_weights(catalog, report, err)
                                   : fsdp_catalog_index(catalog, err);
     if (st == FSDP_OK)
-        st =
-            fsdp_check_taken(catalog, report,
-                             "choose one rank's with --take-rank N, or exclude them. Native shards "
-                             "at the world size that saved them keep them all",
-                             err);
+        st = fsdp_check_taken(
+            catalog, report,
+            "choose one rank's with --take-rank N, unless they are shards of one tensor, or "
+            "exclude them. Native shards at the world size that saved them keep them all",
+            err);
     if (st != FSDP_OK || options->dtype == FSDP_DTYPE_INVALID)
         return st;
     for (const char *const *glob = options->keep_dtype; glob && *glob; glob++)

@@ -1,5 +1,6 @@
 /* Diff: pair the leaves of two checkpoints by name, read the tensors that need it, and report. */
 #include "core/abi.h"
+#include "core/copies.h"
 #include "core/dtype.h"
 #include "core/repr.h"
 #include "engine/compare.h"
@@ -26,19 +27,61 @@ typedef struct {
     fsdp_team team;
 } comparison;
 
+/* Whether it may have one rank's copy in place of several. A trainer's save would have them all. */
+static bool may_be_export(const fsdp_catalog *catalog)
+{
+    for (size_t i = 0; i < catalog->entry_count; i++)
+        if (fsdp_has_copies(catalog->entries[i].per_rank))
+            return false;
+    return !catalog->is_trainers;
+}
+
+/* One side's entries, by name. */
+typedef struct {
+    const fsdp_catalog *catalog;
+    bool faces_export;
+    size_t next;
+    fsdp_leaf leaf; /* the next one's, as it is to be paired */
+} side;
+
+/* Against an export, a buffer or a value is the lowest rank's copy. NULL at the end. */
+static const fsdp_entry *peek(side *s)
+{
+    for (; s->next < s->catalog->entry_count; s->next++) {
+        const fsdp_entry *entry = s->catalog->by_name[s->next];
+
+        s->leaf = entry->leaf;
+        if (!s->faces_export || !fsdp_has_copies(entry->per_rank) ||
+            fsdp_role_needs_all_copies(entry->leaf.role))
+            return entry;
+        s->leaf.ranks = 0;
+        if (entry->leaf.rank == fsdp_lowest_holder(entry->per_rank->holders))
+            return entry;
+    }
+    return NULL;
+}
+
+static const fsdp_entry *take(comparison *c, side *s)
+{
+    const fsdp_entry *entry = s->catalog->by_name[s->next++];
+
+    if (entry->per_rank && s->leaf.ranks == 0 && c->team.group.rank == 0)
+        fsdp_report_taken(&c->team.report, entry->leaf.name, entry->per_rank->holders);
+    return entry;
+}
+
 static void make_pairs(comparison *c, const fsdp_catalog *a, const fsdp_catalog *b)
 {
-    for (size_t i = 0, j = 0; i < a->entry_count || j < b->entry_count;) {
-        pair *p = &c->pairs[c->pair_count++];
-        int order = i == a->entry_count ? 1
-                    : j == b->entry_count
-                        ? -1
-                        : fsdp_compare_leaves(&a->by_name[i]->leaf, &b->by_name[j]->leaf);
+    side left = {a, may_be_export(b)}, right = {b, may_be_export(a)};
 
-        if (order <= 0)
-            p->a = a->by_name[i++];
-        if (order >= 0)
-            p->b = b->by_name[j++];
+    for (;;) {
+        bool has_left = peek(&left), has_right = peek(&right);
+        int order = !has_left ? 1 : !has_right ? -1 : fsdp_compare_leaves(&left.leaf, &right.leaf);
+
+        if (!has_left && !has_right)
+            return;
+        c->pairs[c->pair_count++] = (pair){.a = order <= 0 ? take(c, &left) : NULL,
+                                           .b = order >= 0 ? take(c, &right) : NULL};
     }
 }
 

@@ -66,7 +66,13 @@ def test_json_keeps_numbers_and_text_exact(cli):
         "offset": [0, 140],
         "shape": [5, 70],
     }
-    assert {"name": "loader.position", "rank": 2, "world_size": 3, "value": 20} in info["per_rank"]
+    assert {
+        "name": "loader.position",
+        "rank": 2,
+        "world_size": 3,
+        "role": "per_rank",
+        "value": 20,
+    } in info["per_rank"]
 
 
 def test_what_a_format_does_not_store_is_null(cli):

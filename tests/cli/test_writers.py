@@ -50,12 +50,12 @@ def test_a_zip_of_over_65535_entries(cli):
 
 
 @pytest.mark.parametrize("words", [["merge", "out.pt"], ["reshard", "out", *AS_DCP, 2]])
-def test_per_rank_entries_become_lists_and_the_fingerprint_is_the_outputs(cli, words):
+def test_per_rank_entries_become_lists_that_read_back_as_per_rank(cli, words):
     report = cli.json(words[0], SHOWCASE, *words[1:], *NO_TWINS)
     assert any(n["name"] == "loader" and "as a list" in n["message"] for n in report["notes"])
     cli("verify", words[1], "--expect", report["fingerprint"])
-    values = cli.json("inspect", words[1])["values"]
-    assert [values[f"loader.{rank}.position"] for rank in range(3)] == [0, 10, 20]
+    items = cli.json("inspect", words[1])["per_rank"]
+    assert [item["value"] for item in items if item["name"] == "loader.position"] == [0, 10, 20]
 
 
 def test_dcp_refuses_two_paths_with_one_name_and_names_what_it_drops(cli):
@@ -143,7 +143,7 @@ def test_a_cast_still_checks_what_it_reads(cli):
     entry["crc64"] = reader.crc64(patterns.data)
     manifest["fingerprint"] = reader.fingerprint(named)
     Path("in/manifest.json").write_bytes(reader.seal(manifest))
-    message = cli.refuses("merge", "in", "out.pt", "--dtype", "fp16")
+    message = cli.refuses("merge", "in", "out.pt", "--dtype", "fp32")
     assert "'model.patterns' has fingerprint" in message
 
     shard = next(dcp.write("dcp", {"w": Sharded(np.ones(1000, "f4"))}).glob("*.distcp"))
@@ -152,10 +152,13 @@ def test_a_cast_still_checks_what_it_reads(cli):
     assert not Path("out.pt").exists()
 
 
-def test_rounding_step_counts_is_mentioned(cli):
-    assert "'*step'" in cli("merge", FSDP2, "a.pt", "--dtype", "bf16").stderr
-    save_file({"global_step": np.array(1001, "f4")}, "in.safetensors")
-    assert "'global_step'" in cli("merge", "in.safetensors", "c.pt", "--dtype", "bf16").stderr
+def test_step_counts_are_not_rounded(cli):
+    save_file({"global_step": np.array(1001, "f4"), "w": np.ones(1, "f4")}, "in.safetensors")
+    assert (
+        "'global_step'" in cli("merge", "in.safetensors", "a.safetensors", "--dtype", "fp16").stderr
+    )
+    cast = load_file("a.safetensors")
+    assert (cast["global_step"].dtype, cast["global_step"], cast["w"].dtype) == ("f4", 1001, "f2")
     assert cli("merge", FSDP2, "b.pt", "--dtype", "bf16", "--keep-dtype", "*step").stderr == ""
 
 

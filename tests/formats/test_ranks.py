@@ -53,14 +53,34 @@ def test_buffers_that_every_rank_holds_come_out_once(cli, world_size):
     assert (info["format"], info["world_size"]) == ("ranks", world_size)
 
 
-def test_a_buffer_that_differs_is_reported_and_rank_0s_counts(cli):
-    save_ranks(3, lambda rank: {"w": rows(W, rank, 3), "mean": numbers(4, start=rank // 2)})
-    words = "'mean' is not sharded, but differs between ranks 0 and 2"
+def test_a_buffer_that_differs_is_reported_and_rank_0s_is_exported(cli):
+    save_ranks(3, lambda r: {"w": rows(W, r, 3), "running_mean": numbers(4, start=r // 2)})
+    words = "'running_mean' differs between"
     assert words in cli("inspect", "ckpt").stderr
     assert words in cli("verify", "ckpt").stdout
-    assert words in cli("merge", "ckpt", "out.safetensors").stderr
-    assert load_file("out.safetensors")["mean"].tolist() == [0, 1, 2, 3]
-    assert cli("inspect", "ckpt", "--exclude", "mean").stderr == ""
+    assert "rank 0's copy is used" in cli("merge", "ckpt", "out.safetensors").stderr
+    assert load_file("out.safetensors")["running_mean"].tolist() == [0, 1, 2, 3]
+    assert (
+        "rank 0's copy is used"
+        in cli.json("diff", "ckpt", "out.safetensors")["notes"][-1]["message"]
+    )
+    cli("diff", "ckpt", "out.safetensors", "--take-rank", 2, status=1)
+    assert cli("inspect", "ckpt", "--exclude", "running_mean").stderr == ""
+    assert [item["role"] for item in cli.json("inspect", "ckpt")["per_rank"]] == ["buffer"] * 3
+
+
+def test_the_second_reader_and_the_fingerprint_have_the_copies_that_differ(cli):
+    def state_of(rank):
+        return {"w": rows(W, rank, 2), "expert": W + rank, "running_var": W - rank, "rng": W * rank}
+
+    save_ranks(2, state_of)
+    cli("reshard", "ckpt", "native", "--world-size", 2)
+    native = reader.Checkpoint("native")
+    native.check_sums()
+    assert native.manifest["version"] == 2
+    assert [name for name, _ in native.named_tensors()] == ["w", "expert", "expert", "running_var"]
+    assert [t.data for t in native.tree["expert"].ranks] == [W.tobytes(), (W + 1).tobytes()]
+    cli("verify", "ckpt", "--expect", native.manifest["fingerprint"])
 
 
 def test_families_become_subtrees_and_each_ranks_own_state_is_kept(cli):
@@ -78,7 +98,7 @@ def test_families_become_subtrees_and_each_ranks_own_state_is_kept(cli):
     assert tree["optim"]["state"][0]["exp_avg"].data == (-W).tobytes()
     extra = tree["extra_state"]
     assert [t.data for t in extra["rng"].ranks] == [numbers(3, start=r).tobytes() for r in (0, 1)]
-    assert (extra["seed"].ranks, extra["lr"]) == ([0, 1], 0.5)
+    assert (extra["seed"], extra["lr"]) == (0, 0.5)
     assert_same(merged(cli, "--select", "model"), {"w": W})
     os.remove("ckpt/extra_state_world_size_2_rank_1.pt")
     assert "rank 1 is missing among the files like extra_state_" in cli.refuses(
@@ -89,7 +109,10 @@ def test_families_become_subtrees_and_each_ranks_own_state_is_kept(cli):
 def test_plain_shards_are_not_guessed_at(cli):
     save_ranks(2, lambda rank: {"flat": numbers(5, start=5 * rank), "same": W})
     message = cli.refuses("merge", "ckpt", "out.h5")
-    assert "'flat': it differs between ranks 0 and 1, and a record of how it was sharded" in message
+    assert "copies of 'flat' differ" in message
+    assert (
+        "no file records any sharding, so each copy may be a shard" in cli("inspect", "ckpt").stderr
+    )
     assert_same(merged(cli, "--exclude", "flat"), {"same": W})
 
 
@@ -196,10 +219,14 @@ def test_what_cannot_be_placed_exactly_is_refused_by_name(cli, placements, modul
 
 def test_replicas_are_compared_and_verified_though_only_one_is_used(cli):
     def state_of(rank):
-        return {"w": on_2x2(W + (rank == 3), rank, (REPLICATE, shard(0)), [(1, 0)])}
+        return {"w": on_2x2(W + (rank == odd), rank, (REPLICATE, shard(0)), [(1, 0)])}
 
+    odd = 3
     save_ranks(4, state_of)
-    assert "'w' differs in [6:11, 0:6] between ckpt/rank_1.pt and" in cli("verify", "ckpt").stdout
+    assert "'w' differs between ranks" in cli("verify", "ckpt").stdout
+    assert_same(merged(cli, "--take-rank", 2), {"w": np.concatenate([W[:6], W[6:] + 1])})
+    odd = None
+    save_ranks(4, state_of)
     flip("ckpt/rank_2.pt", find("ckpt/rank_2.pt", W[:6]))
     assert_same(merged(cli), {"w": W})
     assert "ckpt/rank_2.pt: the spare copy" in cli("verify", "ckpt", status=1).stdout

@@ -191,6 +191,8 @@ def test_buffers_values_and_random_states_need_no_per_rank(cli):
 
     said = cli("reshard", "ckpt", "two", "--world-size", 2).stderr
     assert "'model.queue' differs between the ranks that saved it; rank 0's copy is used" in said
+    cli("diff", "ckpt", "two")
+    assert fsdp_ckpt.open("ckpt").fingerprint == fsdp_ckpt.open("two").fingerprint
     ranks.run(2, lambda rank: resume("two", rank, gets_own=False, gets_random=False) and None)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import h5py
@@ -31,11 +31,13 @@ class Tensor:
     dtype: str
     shape: list
     data: bytes
+    rank: int = field(default=-1, compare=False)
 
 
 @dataclass
 class PerRank:
     ranks: list
+    role: str = field(default="per_rank", compare=False)
 
 
 @dataclass
@@ -51,8 +53,8 @@ def fingerprint(tensors):
         escaped = name.replace("\\", "\\\\").replace("\t", "\\t").replace("\n", "\\n")
         dims = ",".join(map(str, tensor.shape))
         line = f"{escaped}\t{tensor.dtype}\t{dims}\t{crc64(tensor.data)}\n"
-        lines.append((name.encode(), line.encode()))
-    return crc64(b"".join(line for _, line in sorted(lines)))
+        lines.append((name.encode(), tensor.rank, line.encode()))
+    return crc64(b"".join(line for *_, line in sorted(lines)))
 
 
 def leaves(node, path=()):
@@ -77,7 +79,7 @@ def _has_structure(node):
 def open_envelope(text):
     document = json.loads(text)
     assert document["crc64"] == crc64(text[28:])
-    assert (document["format"], document["version"]) == ("fsdp-ckpt", 1)
+    assert (document["format"], document["version"]) in (("fsdp-ckpt", 1), ("fsdp-ckpt", 2))
     assert set(document["features"]) <= {"zstd"}
     return document
 
@@ -109,7 +111,17 @@ class Checkpoint:
             file.close()
 
     def named_tensors(self):
-        return [(name, leaf) for name, leaf in leaves(self.tree) if isinstance(leaf, Tensor)]
+        """Those that the fingerprint covers."""
+        named = []
+        for name, leaf in leaves(self.tree):
+            if isinstance(leaf, Tensor):
+                named.append((name, leaf))
+            elif isinstance(leaf, PerRank) and leaf.role not in ("per_rank", "rng"):
+                copies = [(rank, copy) for rank, copy in enumerate(leaf.ranks) if copy != {}]
+                for rank, copy in copies[: 1 if leaf.role in ("buffer", "value") else None]:
+                    found = [(n, t) for n, t in leaves(copy, (name,)) if isinstance(t, Tensor)]
+                    named += [(n, replace(t, rank=rank)) for n, t in found]
+        return named
 
     def _tensor(self, entry):
         whole, seen = None, set()
@@ -143,7 +155,7 @@ class Checkpoint:
             case {"tuple": items}:
                 return tuple(self._node(items))
             case {"per_rank": items}:
-                return PerRank(self._node(items))
+                return PerRank(self._node(items), node.get("role", "per_rank"))
             case {"tensor": number}:
                 return self.tensors[number]
             case {"int": digits}:

@@ -71,8 +71,9 @@ typedef struct fsdp_leaf {
     const char *name;
     size_t name_size; /* a name may hold NULs */
     const fsdp_node *node;
-    size_t ranks; /* under a per-rank entry, how many ranks saved it; otherwise 0 */
-    size_t rank;  /* and whose this is */
+    size_t ranks;   /* under a per-rank entry, how many ranks saved it; otherwise 0 */
+    size_t rank;    /* and whose this is */
+    fsdp_role role; /* and that entry's role */
 } fsdp_leaf;
 
 /* The leaves in tree order; NULL past the end. */
