@@ -56,7 +56,7 @@ static fsdp_status choose_under(fsdp_node *node, const chooser *c, fsdp_error *e
 {
     fsdp_status st = FSDP_OK;
 
-    for (size_t i = 0; st == FSDP_OK && i < fsdp_node_count(node); i++) {
+    for (size_t i = 0; st == FSDP_OK && node && i < fsdp_node_count(node); i++) {
         fsdp_node **child = &node->items.values[i];
 
         st = fsdp_has_copies(*child) ? choose_copy(child, c, err) : choose_under(*child, c, err);
