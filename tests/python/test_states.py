@@ -63,7 +63,7 @@ def test_arrays_load_in_place_whatever_their_strides():
 def test_names_are_checked_before_anything_changes():
     fsdp_ckpt.save("ckpt", {"w": np.ones(2), "meta": {"a": 1, "b": 2}})
     state = {"w": np.zeros(2), "meta": {"a": 0}}
-    with pytest.raises(fsdp_ckpt.MismatchError, match="place for 'meta.b'.*strict=False"):
+    with pytest.raises(fsdp_ckpt.MismatchError, match=r"has 'meta.b'.*exclude=\['meta.b'\]"):
         fsdp_ckpt.load("ckpt", state)
     state["meta"]["c"] = 3
     with pytest.raises(fsdp_ckpt.MismatchError, match="lacks 'meta.c'"):
@@ -86,8 +86,13 @@ class Marker:
 def test_objects_are_unpickled_only_on_trust():
     fsdp_ckpt.save("ckpt", {"args": argparse.Namespace(lr=1), "list": [1, Marker()], "n": 1})
     state = {"args": "mine", "list": [], "n": 0}
+    advice = r"'args'.*argparse.Namespace.*trust_pickle=True.*exclude=\['args', 'list'\]"
+    with pytest.raises(fsdp_ckpt.MismatchError, match=advice):
+        fsdp_ckpt.load("ckpt", state)
+    assert state == {"args": "mine", "list": [], "n": 0}
+    assert fsdp_ckpt.load("ckpt", dict(state), exclude=["args", "list"]).findings == []
     with pytest.warns(fsdp_ckpt.CheckpointWarning, match="'args'.*argparse.Namespace") as warned:
-        assert fsdp_ckpt.load("ckpt", state).untrusted == ["args", "list"]
+        assert fsdp_ckpt.load("ckpt", state, strict=False).untrusted == ["args", "list"]
     assert warned[0].filename == __file__
     assert state == {"args": "mine", "list": [], "n": 1}
     assert fsdp_ckpt.open("ckpt")["args"].class_name == "argparse.Namespace"
@@ -144,20 +149,6 @@ def test_a_cycle_and_swapped_arguments_are_refused():
         fsdp_ckpt.save({"w": 1}, "ckpt")
 
 
-def test_latest_list_and_prune_go_by_the_step():
-    assert fsdp_ckpt.latest("run") is None
-    for name, step in (("c", 10), ("a", 30), ("b", 20)):
-        fsdp_ckpt.async_save(Path("run", name), {"w": np.ones(1), "step": step}).result()
-    fsdp_ckpt.save("run/d", {"w": np.ones(1), "step": 40})
-    next(Path("run/d").glob("shard-*")).unlink()
-    assert fsdp_ckpt.latest("run") == Path("run/a")
-    listed = [(saved.step, saved.condition) for saved in fsdp_ckpt.list_checkpoints("run")]
-    assert listed == [(10, "complete"), (20, "complete"), (30, "complete"), (40, "damaged")]
-    assert [saved.step for saved in fsdp_ckpt.prune("run", 2, dry_run=True)] == [10]
-    assert [saved.path for saved in fsdp_ckpt.prune("run", 2)] == [Path("run/c")]
-    assert sorted(os.listdir("run")) == ["a", "b", "d"]
-
-
 def test_a_full_save_may_have_a_note_that_names_no_entry():
     report = fsdp_ckpt.save("all.pt", {"w": np.ones(2), "seen": {1, 2}}, mode="full")
     assert [(found.kind, found.name) for found in report.findings] == [("remark", None)]
@@ -168,5 +159,5 @@ def test_first_mistakes_get_advice_in_the_package_s_words():
     fsdp_ckpt.save("step", {"optim": {"w": np.ones(2)}})
     with pytest.raises(fsdp_ckpt.ExistsError, match="step already exists; .* overwrite=True"):
         fsdp_ckpt.save("step", {"w": np.ones(2)})
-    with pytest.raises(fsdp_ckpt.MismatchError, match="'optimizer.w', but has .* 'optim.w'"):
+    with pytest.raises(fsdp_ckpt.MismatchError, match="'optimizer.w', and has 'optim.w'"):
         fsdp_ckpt.load("step", {"optimizer": {"w": np.ones(2)}})

@@ -182,9 +182,11 @@ def test_the_objects_of_a_dcp_directory_need_trust():
     saved = {"args": argparse.Namespace(lr=1), "array": np.arange(3), "w": torch.ones(2)}
     dcp.save(saved, checkpoint_id="ckpt")
     state = {"args": None, "array": np.zeros(3, int), "w": torch.zeros(2)}
-    with pytest.warns(fsdp_ckpt.CheckpointWarning, match="argparse.Namespace.*trust_pickle"):
-        assert fsdp_ckpt.load("ckpt", state).untrusted == ["args", "array"]
-    assert (state["args"], state["array"].tolist(), state["w"].tolist()) == (None, [0] * 3, [1, 1])
+    with pytest.raises(fsdp_ckpt.MismatchError, match="argparse.Namespace.*trust_pickle.*exclude"):
+        fsdp_ckpt.load("ckpt", state)
+    assert (state["args"], state["array"].tolist(), state["w"].tolist()) == (None, [0] * 3, [0, 0])
+    fsdp_ckpt.load("ckpt", state, exclude="args")
+    assert (state["array"].tolist(), state["w"].tolist()) == ([0, 1, 2], [1, 1])
     fsdp_ckpt.load("ckpt", state, trust_pickle=True)
     assert (state["args"], state["array"].tolist()) == (saved["args"], [0, 1, 2])
 

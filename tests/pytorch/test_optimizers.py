@@ -71,7 +71,8 @@ def test_absent_state_stays_absent_and_groups_keep_their_settings(wrap):
         assert_exact(reference(state), expected)
 
         state["optim"] = torch.optim.Adam(state["model"].used.parameters(), lr=7)
-        with pytest.raises(fsdp_ckpt.MismatchError, match="'optim.param_groups.0' has 'frozen.we"):
+        advice = r"'optim.param_groups.0' has 'used.weight' and 'used.bias'.*exclude='optim.\*'"
+        with pytest.raises(fsdp_ckpt.MismatchError, match=advice):
             fsdp_ckpt.load("ckpt", state)
         report = fsdp_ckpt.load("ckpt", state, strict=False)
         assert report.missing == ["optim.param_groups.0"]

@@ -12,8 +12,8 @@ import numpy as np
 from . import _abi
 from ._abi import lib
 from ._calls import Handle, call, encode, numbers
-from ._errors import UnsupportedError
-from ._tree import Box, Held, Opaque, PerRank, Run, join
+from ._errors import MismatchError, UnsupportedError
+from ._tree import Box, Held, Opaque, PerRank, Refused, Run, join
 
 # What torch.save writes, so that an object can go into such a file as it is.
 _PICKLE_PROTOCOL = 2
@@ -27,7 +27,7 @@ def _memory() -> Any:
     return memory
 
 
-def _pickled(value: object, name: str) -> Opaque:
+def pickled(value: object, name: str) -> Opaque:
     class_name = f"{type(value).__module__}.{type(value).__qualname__}"
     try:
         return Opaque(class_name, pickle.dumps(value, _PICKLE_PROTOCOL))
@@ -36,6 +36,17 @@ def _pickled(value: object, name: str) -> Opaque:
             f"'{name}' is a {class_name}, which is no tensor or plain value, has no state_dict() "
             f"and cannot be pickled ({error})"
         ) from error
+
+
+def _fits(array: Any, dtype: Any) -> bool:
+    """Whether a cast keeps finite values finite, and within an integer's range."""
+    if np.can_cast(array.dtype, dtype) or dtype.kind == "b" or not array.size:
+        return True
+    if dtype.kind in "iu":
+        limits, real = np.iinfo(dtype), array.real
+        return bool(limits.min - 1 < real.min().item() and real.max().item() < limits.max + 1)
+    with np.errstate(over="ignore"):
+        return bool(np.array_equal(np.isfinite(array.astype(dtype)), np.isfinite(array)))
 
 
 class State(Handle):
@@ -47,7 +58,7 @@ class State(Handle):
     def __init__(self, tree: dict[Any, Any]) -> None:
         super().__init__(lib.fsdp_state_free, lib.fsdp_state_new())
         self.gpu: int | None = None
-        self._arrays: list[tuple[Any, Any]] = []
+        self._arrays: list[tuple[Any, Any, str]] = []
         self._tensors: dict[Held, Any] = {}
         self._device: Handle | None = None
         self._fill(lib.fsdp_state_root(self), tree, "")
@@ -61,10 +72,15 @@ class State(Handle):
 
     def write_back(self) -> None:
         """After a load, moves the contents of the copies to where they belong."""
-        for array, stand_in in self._arrays:
+        for array, stand_in, name in self._arrays:
             if stand_in is array:
                 continue
-            if isinstance(array, np.ndarray):
+            is_numpy = isinstance(array, np.ndarray)
+            if not (_fits if is_numpy else _memory().fits)(stand_in, array.dtype):
+                raise MismatchError(
+                    f"'{name}' has values that {array.dtype} cannot hold; use a wider dtype"
+                )
+            if is_numpy:
                 array[...] = stand_in
             else:
                 array.copy_(stand_in)
@@ -86,6 +102,8 @@ class State(Handle):
             if value not in self._tensors:
                 self._tensors[value] = self._make_tensor(value, name)
             return self._tensors[value]
+        if isinstance(value, Refused):
+            raise value.error
         if isinstance(value, PerRank):
             return lib.fsdp_make_per_rank(self, self._make(value.value, name))
         if isinstance(value, dict):
@@ -97,14 +115,14 @@ class State(Handle):
             return node
         if isinstance(value, np.generic) and type(value.item()) in (bool, int, float, str):
             return self._make(value.item(), name)
-        opaque = value if isinstance(value, Opaque) else _pickled(value, name)
+        opaque = value if isinstance(value, Opaque) else pickled(value, name)
         return lib.fsdp_make_object(self, encode(opaque.class_name), opaque.data, len(opaque.data))
 
     def _make_tensor(self, held: Held, name: str) -> Any:
         dtype = lib.fsdp_dtype_from_name(encode(held.dtype))
         if not dtype:
             raise UnsupportedError(f"'{name}' has the dtype {held.dtype}, which cannot be stored")
-        addresses = [self._expose(part.array, held.dtype) for part in held.parts]
+        addresses = [self._expose(part.array, held.dtype, name) for part in held.parts]
         layout = (dtype, len(held.shape), numbers(held.shape))
         if held.whole:
             node = lib.fsdp_make_whole(self, *layout, addresses[0])
@@ -131,7 +149,7 @@ class State(Handle):
         )
         lib.fsdp_hold_flat(self, node, ctypes.byref(flat), part.offset)
 
-    def _expose(self, array: Any, dtype: str) -> int:
+    def _expose(self, array: Any, dtype: str, name: str) -> int:
         """The address of row-major memory with the array's contents. Selects its device."""
         device = None
         if isinstance(array, np.ndarray):
@@ -145,7 +163,7 @@ class State(Handle):
         if device is not self._device:
             lib.fsdp_state_use_device(self, device)
             self._device = device
-        self._arrays.append((array, stand_in))
+        self._arrays.append((array, stand_in, name))
         return int(address)
 
 

@@ -20,7 +20,7 @@ from ._errors import ArgumentError
 from ._nodes import AllRanks, TreeReader
 from ._ranks import DEFAULT_TIMEOUT, Session, session, team_of
 from ._save import Mode, kind_of
-from ._tree import Held, Opaque, PerRank, Shape, items, leaves
+from ._tree import Held, Opaque, PerRank, Refused, Shape, items, leaves
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -33,6 +33,8 @@ def _map(node: Any, convert: Callable[[Held], Any]) -> Any:
         return {key: _map(child, convert) for key, child in node.items()}
     if isinstance(node, list | tuple):
         return type(node)(_map(child, convert) for child in node)
+    if isinstance(node, Refused):
+        raise node.error
     return convert(node) if isinstance(node, Held) else copy.deepcopy(node)
 
 
@@ -140,7 +142,9 @@ def state_dict(
         with ranks.together(tally) as vote:
             if kind_of(mode) != _abi.KIND_FULL and only:
                 raise ArgumentError(f"rank0_only is for a full state dict, not a {mode} one")
-            description = Description(state, local=mode == "local", every_slot=mode == "sharded")
+            description = Description(
+                state, local=mode == "local", every_slot=mode == "sharded", stored=False
+            )
             vote.mine = description.ballots
         with ranks.together():
             tree = description.settle(vote.decision)

@@ -1,7 +1,11 @@
 """Loading in place, from any format and world size."""
 
+import contextlib
 import ctypes
+import glob
 import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from . import _abi
@@ -9,18 +13,50 @@ from ._abi import lib
 from ._background import wait_all_staged
 from ._builder import State
 from ._calls import Handle, Job, Path, Progress, encode_path
-from ._checkpoint import Source
-from ._errors import MismatchError, ReplacedError
+from ._checkpoint import Source, StoredTensor
+from ._errors import Error, MismatchError, ReplacedError
 from ._ranks import DEFAULT_TIMEOUT, session, team_of
+from ._records import CLASS
 from ._report import Report, read_report, warn_about
 from ._restore import Restorer
 from ._selection import Globs, Selection
 from ._stored import Stored
+from ._tree import leaves
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _LENIENT = _abi.LOAD_ALLOW_MISSING | _abi.LOAD_ALLOW_UNEXPECTED
+_OVERWRITTEN = "The state is partly overwritten"
+
+
+def _union(names_by_rank: list[list[str]]) -> list[str]:
+    return sorted({name for names in names_by_rank for name in names})
+
+
+def _with_fields(path: Path, choose: Callable[[Globs], Selection], include: Globs) -> list[str]:
+    """A glob that names a record, such as a quantised weight, takes all of its fields."""
+    globs = [include] if isinstance(include, str) else list(include)
+    if not (marks := [f"{each}.{CLASS}" for each in globs if not each.endswith("*")]):
+        return globs
+    with contextlib.closing(Source(path, choose(globs + marks))) as source:
+        names = [name for name, _ in leaves(source.read_tree(), StoredTensor)]
+    records = (name.removesuffix(CLASS) for name in names if name.endswith(f".{CLASS}"))
+    return globs + [f"{glob.escape(prefix)}*" for prefix in records]
+
+
+@contextlib.contextmanager
+def _overwriting() -> Iterator[None]:
+    """An exception keeps its class, unless its message cannot be added to."""
+    try:
+        yield
+    except Exception as error:
+        message = f"{str(error).rstrip('. ')}. {_OVERWRITTEN}"
+        if len(error.args) <= 1:
+            error.args = (message,)
+        if _OVERWRITTEN in str(error):
+            raise
+        raise Error(f"{type(error).__name__}: {message}") from error
 
 
 def load(
@@ -49,19 +85,33 @@ def load(
     ranks saved copies that differ, each gets its own back, or all get that of `take_rank`.
     """
     with session(team_of(group), "load()", timeout) as ranks:
-        with ranks.together():
-            job = Job(progress, threads)
-            selection = Selection(include, exclude, select, clean_names, flat_layout, take_rank)
-            source = Source(path, selection)
-            try:
+        with contextlib.ExitStack() as opened:
+            with ranks.together(_union) as offered:
+                job = Job(progress, threads)
+                choose = partial(
+                    Selection,
+                    exclude=[exclude] if isinstance(exclude, str) else list(exclude),
+                    select=select,
+                    clean_names=clean_names,
+                    flat_layout=flat_layout,
+                    take_rank=take_rank,
+                )
+                selection = choose(_with_fields(path, choose, include))
+                source = Source(path, selection)
+                opened.callback(source.close)
                 stored = Stored(source, ranks.rank, ranks.size)
                 restorer = Restorer(
                     state, stored, selection, strict=strict, cast=cast, trust_pickle=trust_pickle
                 )
-            finally:
-                source.close()
-            wait_all_staged()
-            target = State(selection.prune(restorer.wanted))
+                offered.mine = restorer.offered
+            placed = offered
+            if offered.decision:
+                with ranks.together(_union) as placed:
+                    placed.mine = restorer.places_for(offered.decision)
+            with ranks.together():
+                restorer.settle(set(placed.decision))
+                wait_all_staged()
+                target = State(selection.prune(restorer.wanted))
         options = _abi.LoadOptions(
             flags=0 if strict else _LENIENT,
             resources=job.resources,
@@ -72,8 +122,7 @@ def load(
         arguments = (ranks.link.comm, encode_path(path), target, ctypes.byref(options))
         ranks.run(job, lib.fsdp_load, handle.out, *arguments)
         report = read_report(handle)
-        report.findings += restorer.findings
-        with ranks.together(any) as loaded:
+        with ranks.together(any) as loaded, _overwriting():
             if report.fingerprint != source.fingerprint:
                 raise ReplacedError(f"{os.fsdecode(path)} was replaced while being read; try again")
             loaded.mine = bool(report.tensors or report.values or not report.unexpected)
@@ -83,10 +132,10 @@ def load(
                 f"nothing was loaded, since no name matches: {ours}the checkpoint has "
                 f"'{report.unexpected[0]}'. To load a subtree, pass select="
             )
-        with ranks.together():
+        with ranks.together(), _overwriting():
             target.write_back()
-            for action in restorer.actions:
-                action()
+            restorer.finish()
+        report.findings += restorer.findings
     if ranks.rank == 0:
         warn_about(report)
     return report

@@ -5,13 +5,16 @@ to have afterwards. Changes to the caller's objects wait in `actions` until the 
 """
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+import io
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._checkpoint import StoredTensor, resolve
+from . import _pickles, _records
+from ._abi import ROLE_PARAMETER, lib
+from ._checkpoint import StoredTensor
 from ._describe import Survey, Within, is_container, is_stateful
 from ._dtypes import storage_of
 from ._errors import ArgumentError, MismatchError, UnsupportedError
@@ -19,6 +22,8 @@ from ._report import Finding
 from ._selection import Selection
 from ._stored import ABSENT, Elsewhere, Stored, unwrap
 from ._tree import Held, Opaque, PerRank, is_value, items, join, leaves
+
+_SHARDED, _UNRECORDED = 0, 3  # of fsdp_placement
 
 
 class Pair(NamedTuple):
@@ -59,7 +64,38 @@ def _like(own: Any, children: dict[Any, Any], stored: Any) -> Any:
     return type(own)(values) if type(own).__name__ == "Size" else tuple(values)
 
 
+def _prefixes(name: str) -> Iterator[str]:
+    while name := name.rpartition(".")[0]:
+        yield name
+
+
+def strays(ours: Collection[Any], stored: Any) -> dict[Any, Any]:
+    """The entries of a stored dict that none of our keys stands for, however either is nested."""
+    names = {str(key) for key in ours}
+    above = {prefix for name in names for prefix in _prefixes(name)}
+
+    def search(node: Any, name: str) -> Iterator[tuple[Any, Any]]:
+        for key, child in items(node):
+            full = join(name, key)
+            if full in above and full not in names and isinstance(child, dict):
+                yield from search(child, full)
+            elif full not in names and names.isdisjoint(_prefixes(full)):
+                yield (full if name else key), child
+
+    return dict(search(stored, "")) if isinstance(stored, dict) else {}
+
+
+def _refill(own: Any, loaded: Any) -> None:
+    if isinstance(own, io.BytesIO):
+        own.__setstate__(loaded.__getstate__())  # type: ignore[attr-defined]
+    else:
+        _records.set_fields(own, _records.fields_of(loaded))
+
+
 class Restorer:
+    """An object may have saved entries that it lacks now, or those may be another rank's. So it
+    gets them only in settle(), once the ranks have said which of the `offered` they have."""
+
     def __init__(
         self,
         state: Any,
@@ -74,57 +110,139 @@ class Restorer:
         self.strict, self.cast, self._trust_pickle = strict, cast, trust_pickle
         self.actions: list[Callable[[], object]] = []
         self.findings: list[Finding] = []
+        self.offered: list[str] = []
+        self._offers: list[tuple[dict[Any, Any], str, Callable[[dict[Any, Any]], None]]] = []
         self._new_tensors: dict[StoredTensor, Any] = {}
-        if isinstance(state, dict) and not state:
-            pair = self.adopt(stored.root, state, "")
-            self.actions.append(partial(state.update, pair.value))
-        else:
-            pair = self.pair(state, stored.root, "", False)
+        self._untrusted: dict[str, Opaque] = {}
+        with self.survey.watching():
+            if isinstance(state, dict) and not state:
+                pair = self.adopt(stored.root, state, "", Within())
+                self.actions.append(partial(state.update, pair.value))
+            else:
+                pair = self.pair(state, stored.root, "", Within())
         self.wanted: dict[Any, Any] = pair.wanted
 
-    def pair(self, own: Any, stored: Any, name: str, lent: bool) -> Pair:
-        """`lent` is true within an object's state_dict(), whose containers are not ours to change,
-        and whose dicts of plain values may have other keys by now."""
+    def offer(
+        self, entries: dict[Any, Any], name: str, take: Callable[[dict[Any, Any]], None]
+    ) -> None:
+        """`take` will get those of the stored entries under `name` that are no other rank's."""
+        others = self.stored.saved_by_others
+        entries = {key: child for key, child in entries.items() if not others(join(name, key))}
+        self.offered += [join(name, key) for key in entries]
+        self._offers.append((entries, name, take))
+
+    def places_for(self, names: list[str]) -> list[str]:
+        ours = {name for name, _ in leaves(self.wanted, Held)}
+        return sorted((ours | {above for n in ours for above in _prefixes(n)}).intersection(names))
+
+    def settle(self, placed: Collection[str]) -> None:
+        """The last of the pairing. Some rank's state has a place for each of `placed`."""
+        later, self.actions = self.actions, []  # what these add must precede the objects' loads
+        for entries, name, take in self._offers:
+            take(
+                {
+                    key: child
+                    for key, child in entries.items()
+                    if join(name, key) not in placed or type(child) is PerRank
+                }
+            )
+        self.actions += later
+        self.survey.finish()
+        if self.strict and self._untrusted:
+            name, found = next(iter(self._untrusted.items()))
+            raise MismatchError(
+                f"cannot load '{name}': it holds a pickled {found.class_name}, and unpickling can "
+                "run any code. If you trust the checkpoint, pass trust_pickle=True; to keep what "
+                f"the state has, pass exclude={list(self._untrusted)}"
+            )
+        self.findings += [untrusted(name, found) for name, found in self._untrusted.items()]
+
+    def finish(self) -> None:
+        """Once the tensors are loaded."""
+        with self.survey.watching():
+            for action in self.actions:
+                action()
+        if self.survey.scene:
+            self.survey.scene.drop_caches()
+
+    def mismatch(self, name: str, why: str) -> MismatchError:
+        return MismatchError(f"cannot load '{name}': {why}. To leave it out, pass exclude={name!r}")
+
+    def was_sharded(self, stored: StoredTensor) -> bool | None:
+        """None if the checkpoint does not say."""
+        placement = lib.fsdp_node_tensor(stored._node).contents.placement
+        return None if placement == _UNRECORDED else bool(placement == _SHARDED)
+
+    def claim(self, stored: Any) -> Any:
+        """What makes the library count stored entries as used, though it reads none of them."""
+        if isinstance(stored := unwrap(stored), StoredTensor):
+            return Held(None, stored.dtype, stored.shape, [])
+        if isinstance(stored, Elsewhere):
+            return {}
+        if is_value(stored, StoredTensor):
+            return None
+        return {key: self.claim(child) for key, child in items(stored)}
+
+    def pair(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
         stored = unwrap(stored)
-        scene = self.survey.scene
+        survey, selection = self.survey, self.selection
         if isinstance(stored, Elsewhere):
             return Pair({}, own)
+        if stored is ABSENT and selection.filters:
+            if not (selection.takes if survey.is_tensor(own) else selection.reaches)(name):
+                return Pair({}, own)
+        if _records.is_record(stored) and selection.excludes(name):
+            return Pair(self.claim(stored), own)
         if isinstance(own, PerRank):
-            inner = self.pair(own.value, stored, name, lent)
+            inner = self.pair(own.value, stored, name, within._replace(per_rank=True))
             self.actions.append(partial(setattr, own, "value", inner.value))
             return Pair(inner.wanted, own)
-        if self.survey.is_tensor(own) and not (
-            isinstance(stored, Opaque) and isinstance(own, np.ndarray)
-        ):
-            return self._pair_tensor(own, stored, name)
-        if scene and (wanted := scene.restore(self, own, stored, name)) is not None:
-            return Pair(wanted, own)
+        if survey.scene and (pair := survey.scene.restore(self, own, stored, name, within)):
+            return pair
+        if survey.is_tensor(own):
+            return self._pair_tensor(own, stored, name, within)
         if is_stateful(own):
-            return self._pair_object(own, stored, name)
-        if is_container(own) and own:
-            if self._has_places(own) or (
-                isinstance(own, Mapping) and (stored is ABSENT or not lent)
-            ):
-                return self._pair_container(own, stored, name, lent)
+            return self._pair_object(own, stored, name, within)
+        if not isinstance(stored, Opaque) and (record := survey.record_of(own)):
+            return self._pair_record(own, record, stored, name, within)
+        if is_container(own) and self._is_paired_by_key(own, stored, within):
+            return self._pair_container(own, stored, name, within)
         if stored is ABSENT:
             return Pair(self._outline(own), own)
-        return self.adopt(stored, own, name)
+        return self.adopt(stored, own, name, within)
 
-    def _has_places(self, node: Any) -> bool:
-        """Whether anything in it is loaded in place."""
-        if is_container(node):
-            return any(self._has_places(child) for _, child in items(node))
-        return isinstance(node, PerRank) or self.survey.is_tensor(node) or is_stateful(node)
+    def _is_paired_by_key(self, own: Any, stored: Any, within: Within) -> bool:
+        """If not, it takes what is stored as a whole."""
+        if not own:  # but other ranks may have places in it
+            is_dict = isinstance(own, dict) and isinstance(stored, dict)
+            return within.lent and is_dict and not _records.is_record(stored)
+        is_ours = isinstance(own, Mapping) and (stored is ABSENT or not within.lent)
+        return is_ours or self.survey.has_places(own)
 
     def _outline(self, value: Any) -> Any:
         if is_value(value, StoredTensor):
             return None
         return {key: self._outline(child) for key, child in items(value)}
 
-    def _pair_tensor(self, own: Any, stored: Any, name: str) -> Pair:
-        if isinstance(own, np.ndarray) and not own.flags.writeable:
+    def _is_fixed(self, own: Any) -> bool:
+        """Whether it is or holds part of a model, so that a checkpoint cannot resize or drop it."""
+        scene = self.survey.scene
+        if is_stateful(own) or (scene and (own in scene.wrapped or scene.is_weight(own))):
+            return True
+        return any(self._is_fixed(child) for _, child in items(own))
+
+    def _pair_tensor(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
+        is_array = isinstance(own, np.ndarray)
+        is_tensor = isinstance(stored, StoredTensor)
+        if is_array and isinstance(stored, Opaque):
+            return self.adopt(stored, own, name, within)
+        if within.lent and stored is not ABSENT and within.role != ROLE_PARAMETER:
+            resized = not is_tensor or stored.shape != getattr(own, "shape", stored.shape)
+            if resized and not self._is_fixed(own) and not (is_tensor and self.was_sharded(stored)):
+                return self.adopt(stored, own, name, within, getattr(own, "device", None))
+        if is_array and not own.flags.writeable:
             own = own.copy()
-        held = self.survey.hold(own, name, Within())
+        held = self.survey.hold(own, name, within._replace(per_rank=False))
         self.fit(held, stored, name)
         return Pair(held, own)
 
@@ -141,52 +259,83 @@ class Restorer:
             raise UnsupportedError(f"'{name}' is {stored.dtype}, which NumPy cannot cast from")
         held.dtype = stored.dtype
 
-    def pair_children(self, own: Any, stored: Any, name: str, lent: bool) -> dict[Any, Pair]:
+    def pair_children(self, own: Any, stored: Any, name: str, within: Within) -> dict[Any, Pair]:
         names = ((key, child, join(name, key)) for key, child in items(own))
         return {
-            key: self.pair(child, self.stored.find(stored, key, full), full, lent)
+            key: self.pair(child, self.stored.find(stored, key, full), full, within)
             for key, child, full in names
         }
 
-    def _pair_container(self, own: Any, stored: Any, name: str, lent: bool) -> Pair:
-        pairs = self.pair_children(own, stored, name, lent)
+    def _pair_container(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
+        if within.lent and isinstance(own, list | tuple) and isinstance(stored, list | tuple):
+            if len(own) != len(stored) and not self._is_fixed(own[len(stored) :]):
+                if is_value(stored, StoredTensor):
+                    return self.adopt(stored, own, name, within)
+                own = [*own, *[None] * len(stored)][: len(stored)]
+                own = type(stored)(own)
+        pairs = self.pair_children(own, stored, name, within)
         wanted = {key: pair.wanted for key, pair in pairs.items()}
         values = {key: pair.value for key, pair in pairs.items()}
+        if within.lent and isinstance(own, Mapping) and (new := strays(own, stored)):
+            return self.add_entries(Pair(wanted, _like(own, values, own)), new, name, within)
         changed = {key: value for key, value in values.items() if value is not own[key]}
-        if changed and (lent or not isinstance(own, MutableMapping | list)):
-            if not name and not lent:
+        if changed and (within.lent or not isinstance(own, MutableMapping | list)):
+            if not name and not within.lent:
                 raise ArgumentError("the state has values to load, so it must be a mutable dict")
             return Pair(wanted, _like(own, values, own))
         self.actions += [partial(own.__setitem__, *change) for change in changed.items()]
         return Pair(wanted, own)
 
-    def _pair_object(self, own: Any, stored: Any, name: str) -> Pair:
-        before = own.state_dict()
-        if not isinstance(before, Mapping):
-            wanted, after = self.pair(before, stored, name, True)
+    def add_entries(self, pair: Pair, new: dict[Any, Any], name: str, within: Within) -> Pair:
+        """An object that has run may have more to its state than a new one."""
+
+        def take(entries: dict[Any, Any]) -> None:
+            for key, child in entries.items():
+                pair.wanted[key], value = self.adopt(child, ABSENT, join(name, key), within)
+                if value is not ABSENT:
+                    pair.value[self._own_key(key, pair.value)] = value
+
+        self.offer(new, name, take)
+        return pair
+
+    def _pair_object(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
+        scene, within = self.survey.scene, within._replace(lent=True)
+        before, optimizers = scene.state_dict(own, within) if scene else (own.state_dict(), [])
+        if isinstance(before, Mapping) and not (scene and before in scene.wrapped):
+            wanted, after = self._pair_container(before, stored, name, within)
         else:
-            wanted, after = self._pair_container(before, stored, name, True)
-            if isinstance(stored, dict) and not self._has_places(before):
-                wanted, after = self._add_new_keys(Pair(wanted, after), stored, name)
+            wanted, after = self.pair(before, stored, name, within)
         if stored is not ABSENT:
-            self.actions.append(partial(own.load_state_dict, after))
+            load = partial(scene.load_state_dict, own, optimizers=optimizers) if scene else None
+            self.actions.append(partial(load or own.load_state_dict, after))
         return Pair(wanted, own)
 
-    def _add_new_keys(self, pair: Pair, stored: dict[Any, Any], name: str) -> Pair:
-        """An object that has run may have more to its state than a new one."""
-        ours = {str(key) for key in pair.wanted}
-        new = {
-            key: child
-            for key, child in stored.items()
-            if str(key) not in ours and str(key).partition(".")[0] not in ours
-        }
-        added = self.adopt(new, ABSENT, name)
-        return Pair(
-            pair.wanted | added.wanted, _like(pair.value, {**pair.value, **added.value}, new)
-        )
+    def _pair_record(self, own: Any, record: Any, stored: Any, name: str, within: Within) -> Pair:
+        if not _records.is_dataclass(own):
+            within = within._replace(lent=True)  # a deque has had another length
+        pairs = self.pair_children(record, stored, name, within)
+        fields = record | {key: p.value for key, p in pairs.items() if key != _records.CLASS}
+        wanted = {key: pair.wanted for key, pair in pairs.items()}
+        return Pair(wanted, self._in_place(own, _records.put_together(fields, own), within))
+
+    def _in_place(self, own: Any, loaded: Any, within: Within) -> Any:
+        """The trainer may have other references to a dataclass or a file."""
+        if type(own) is not type(loaded) or within.lent:
+            return loaded
+        is_mutable = _records.is_plain_dataclass(type(own)) and not own.__dataclass_params__.frozen
+        if not is_mutable and type(own) is not io.BytesIO:
+            return loaded
+        self.actions.append(partial(_refill, own, loaded))
+        return own
 
     def adopt(
-        self, stored: Any, own: Any, name: str, device: object = None, keep_ties: bool = True
+        self,
+        stored: Any,
+        own: Any,
+        name: str,
+        within: Within,
+        device: object = None,
+        keep_ties: bool = True,
     ) -> Pair:
         """Takes what is stored, whatever its form. The value is `own` where that cannot be done."""
         stored = unwrap(stored)
@@ -195,20 +344,33 @@ class Restorer:
         if isinstance(stored, StoredTensor):
             made = self._new_tensors if keep_ties else {}
             if stored not in made:
-                made[stored] = self._new_tensor(stored, name, device)
+                made[stored] = self._new_tensor(stored, own, name, within, device)
             tensor = made[stored]
-            return Pair(self.survey.hold(tensor, name, Within()), tensor)
+            return Pair(self.survey.hold(tensor, name, within._replace(per_rank=False)), tensor)
         if is_value(stored, StoredTensor):
-            return Pair(None, self._adopt_value(stored, own, name))
+            return Pair(None, self._adopt_value(stored, own, name, within))
+        if _records.is_record(stored):
+            if self.selection.excludes(name):
+                return Pair(self.claim(stored), own)
+            if self.survey.scene and (pair := self.survey.scene.adopt(self, stored, name, within)):
+                return pair
         own_children = dict(items(own))
         wanted, values = {}, {}
         for key, child in items(stored):
+            if (
+                within.lent
+                and type(stored) is dict
+                and self.stored.saved_by_others(join(name, key))
+            ):
+                continue
             ours = self._own_key(key, own_children)
             wanted[key], value = self.adopt(
-                child, own_children.get(ours, ABSENT), join(name, key), device, keep_ties
+                child, own_children.get(ours, ABSENT), join(name, key), within, device, keep_ties
             )
             if value is not ABSENT or not isinstance(stored, dict):
                 values[ours] = None if value is ABSENT else value
+        if _records.is_record(stored):
+            return Pair(wanted, self._in_place(own, self.put_together(values, own, name), within))
         if isinstance(stored, dict) and isinstance(own, Mapping):
             values |= {
                 k: v
@@ -216,6 +378,12 @@ class Restorer:
                 if k not in values and self._is_unseen(v, join(name, k))
             }
         return Pair(wanted, _like(own, values, stored))
+
+    def put_together(self, record: dict[Any, Any], own: Any, name: str) -> Any:
+        if (made := _records.put_together(record, own)) is None:
+            kind = record[_records.CLASS].replace(":", ".")
+            raise self.mismatch(name, f"it is a {kind}, and no imported module has that class")
+        return made
 
     def _is_unseen(self, own: Any, name: str) -> bool:
         """Whether the format or a filter would hide this from us, even if it had been saved."""
@@ -232,23 +400,34 @@ class Restorer:
             return int(key)
         return next((ours for ours in own if str(ours) == key), key)
 
-    def _adopt_value(self, stored: Any, own: Any, name: str) -> Any:
-        objects = objects_in(stored)
-        if objects and not self._trust_pickle:
-            self.findings.append(untrusted(name, objects[0]))
-            return own
+    def _adopt_value(self, stored: Any, own: Any, name: str, within: Within) -> Any:
         try:
-            value = resolve(stored, True) if objects else stored
+            value = self._unpickle(stored, own) if objects_in(stored) else stored
+        except _pickles.UntrustedError as error:
+            self._untrusted[name] = error.args[0]
+            return own
         except Exception as error:
             raise UnsupportedError(f"cannot unpickle '{name}': {error!r}") from error
         if isinstance(own, np.generic) and type(value) is type(own.item()):
             return type(own)(value) if type(own)(value).item() == value else value
-        return _like(own, dict(enumerate(value)), value) if type(value) is tuple else value
+        if type(value) is tuple:
+            return _like(own, dict(enumerate(value)), value)
+        return self._in_place(own, value, within)
 
-    def _new_tensor(self, stored: StoredTensor, name: str, device: object) -> Any:
-        if self.survey.scene:
-            return self.survey.scene.allocate(stored.dtype, stored.shape, device)
-        if storage_of(stored.dtype) != stored.dtype:
+    def _unpickle(self, stored: Any, own: Any) -> Any:
+        if isinstance(stored, Opaque):
+            return stored.unpickle() if self._trust_pickle else _pickles.read(stored, own)
+        if isinstance(stored, list | tuple):
+            return type(stored)(self._unpickle(child, None) for child in stored)
+        return stored
+
+    def _new_tensor(
+        self, stored: StoredTensor, own: Any, name: str, within: Within, device: object
+    ) -> Any:
+        is_numpy = storage_of(stored.dtype) == stored.dtype
+        if self.survey.scene and not (is_numpy and isinstance(own, np.ndarray)):
+            return self.survey.scene.allocate(self, stored, name, device, within)
+        if not is_numpy:
             raise UnsupportedError(
                 f"'{name}' is {stored.dtype}, which NumPy lacks; import torch, or use open()"
             )

@@ -1,6 +1,7 @@
 """Choosing part of a state or of a checkpoint by name."""
 
 import ctypes
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 from . import _abi
 from ._calls import Path, encode, encode_path
 from ._errors import ArgumentError, NotFoundError
-from ._tree import Held, PerRank, is_value, items, join, leaves
+from ._records import Record
+from ._tree import Held, PerRank, Refused, is_value, items, join, leaves
 
 Globs = str | Iterable[str]
 
@@ -21,6 +23,13 @@ def _matches(name: str, glob: str) -> bool:
 
 def _c_strings(texts: list[str]) -> Any:
     return (ctypes.c_char_p * (len(texts) + 1))(*map(encode, texts)) if texts else None
+
+
+def _records_in(node: Any, name: str) -> list[str]:
+    node = node.value if isinstance(node, PerRank) else node
+    if isinstance(node, Record):
+        return [name]
+    return [found for key, child in items(node) for found in _records_in(child, join(name, key))]
 
 
 class Selection:
@@ -49,8 +58,19 @@ class Selection:
             take_rank=None if take_rank is None else ctypes.pointer(ctypes.c_size_t(take_rank)),
         )
 
+    def excludes(self, name: str) -> bool:
+        return any(_matches(name, glob) for glob in self.exclude)
+
+    def reaches(self, name: str) -> bool:
+        """Whether it may take the entry of that name, or any under it."""
+        below = join(name, "")
+        if any(glob.endswith("*") and _matches(below, glob) for glob in self.exclude):
+            return False
+        starts = (re.split(r"[*?\[]", glob)[0] for glob in self.include)
+        return not self.include or any(below.startswith(s) or s.startswith(below) for s in starts)
+
     def takes(self, name: str) -> bool:
-        if any(_matches(name, glob) for glob in self.exclude):
+        if self.excludes(name):
             return False
         return not self.include or any(_matches(name, glob) for glob in self.include)
 
@@ -62,6 +82,12 @@ class Selection:
         if isinstance(node, PerRank):
             value = self._prune(node.value, name)
             return value if value is _DROPPED else PerRank(value)
+        if isinstance(node, Refused) and node.is_subtree:
+            return node if self.reaches(name) else _DROPPED
+        if isinstance(node, Record) and self.excludes(name):
+            return _DROPPED
+        if isinstance(node, Record) and self.include and self.takes(name):
+            return node
         if isinstance(node, Held) or is_value(node, Held) or not node:
             return node if self.takes(name) else _DROPPED
         pruned = ((key, self._prune(child, join(name, key))) for key, child in items(node))
@@ -74,7 +100,8 @@ class Selection:
         """Whether any tensor is left on this rank, and then whether each `include` matches."""
         found = list(leaves(pruned, Held)) if self.filters else []
         has_tensor = any(isinstance(leaf, Held) for _, leaf in found)
-        return [has_tensor, *(any(_matches(n, glob) for n, _ in found) for glob in self.include)]
+        names = [*(name for name, _ in found), *_records_in(pruned, "")] if self.include else []
+        return [has_tensor, *(any(_matches(n, glob) for n in names) for glob in self.include)]
 
     def check(self, hits_by_rank: list[list[bool]]) -> None:
         has_tensor, *matched = map(any, zip(*hits_by_rank, strict=False))

@@ -31,6 +31,14 @@ class Opaque:
 
 
 @dataclass
+class Refused:
+    """What cannot be saved. The error is raised unless a filter takes it out."""
+
+    error: Exception
+    is_subtree: bool = False
+
+
+@dataclass
 class Box:
     """A NumPy array or a plain torch tensor, and where it lies in the whole tensor."""
 

@@ -1,5 +1,6 @@
 """Plain torch tensors as memory that the C library can reach."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,8 @@ from .._calls import Handle, call
 from .._errors import UnsupportedError
 from .._report import warn
 from .._tree import Shape
+
+_CHECKED_AT_ONCE = 2**20  # elements
 
 
 @cache
@@ -58,6 +61,31 @@ def reachable(
     if not (gpu or tensor.is_cpu) or name_of(tensor.dtype) != dtype:
         tensor = tensor.to(tensor.device if gpu else "cpu", dtype_named(dtype))
     return tensor.resolve_conj().resolve_neg().contiguous(), gpu
+
+
+def fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether all finite values are in the range of `dtype`; and for an integer, all are finite."""
+    if tensor.dtype == dtype or torch.bool in (dtype, tensor.dtype) or not tensor.numel():
+        return True
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    for part in real.reshape(-1).split(_CHECKED_AT_ONCE):
+        if not dtype.is_floating_point and not dtype.is_complex:
+            low, high = (part if part.dtype == torch.int64 else part.double()).aminmax()
+            if (
+                not torch.iinfo(dtype).min - 1
+                < low.item()
+                <= high.item()
+                < torch.iinfo(dtype).max + 1
+            ):
+                return False
+            continue
+        # Some float8 types saturate. So go by what would round to the largest value.
+        limits = torch.finfo(dtype)
+        half_step = 2.0 ** math.floor(math.log2(limits.max)) * limits.eps / 2
+        most = part.double().nan_to_num(0.0, 0.0, 0.0).abs().max().item()
+        if most - limits.max >= half_step:
+            return False
+    return True
 
 
 def from_numpy(array: NDArray[Any], dtype: str) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """A module's parameters and buffers, under the names that its bare form would have."""
 
 import contextlib
+import copy
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +18,7 @@ from .._errors import ArgumentError, BusyError
 from .._tree import join
 from .flat import Slice, Unit
 
-_WRAPPERS = {
+WRAPPERS = {
     "_fsdp_wrapped_module",
     "_fpw_module",
     "_checkpoint_wrapped_module",
@@ -42,7 +44,7 @@ class Recast:
 def clean_name(root: nn.Module, key: str) -> str:
     """Drops what wrappers add. "module" is dropped only where it is DDP's."""
     parts = key.split(".")
-    if "module" not in parts and _WRAPPERS.isdisjoint(parts):
+    if "module" not in parts and WRAPPERS.isdisjoint(parts):
         return key
     module: nn.Module | None = root
     kept = []
@@ -51,7 +53,7 @@ def clean_name(root: nn.Module, key: str) -> str:
         while isinstance(module, ActivationWrapper) and part not in module._modules:
             module = module._checkpoint_wrapped_module
         is_ddp = isinstance(module, nn.parallel.DistributedDataParallel) and part == "module"
-        if not is_ddp and part not in _WRAPPERS:
+        if not is_ddp and part not in WRAPPERS:
             kept.append(part)
         module = None if module is None else module._modules.get(part)
     return ".".join(kept)
@@ -65,7 +67,9 @@ class ModuleView:
     """The module's own state_dict(), so that its hooks count; but not FSDP1's, which gather."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name = module, name
+        # Fabric's wrapper passes state_dict() to the bare module, past FSDP.
+        self.module = module = module._modules.get("_forward_module", module)
+        self.name = name
         self._wrappers = {
             path: child
             for path, child in module.named_modules(remove_duplicate=False)
@@ -79,10 +83,11 @@ class ModuleView:
                 self._add_unit(fsdp, path)
         self._check_no_outer_unit()
         self._flattened = {id(tensor) for unit in self.units for tensor in unit.registered()}
-        with self._without_fsdp_hooks():
+        with self.without_fsdp_hooks():
             self._raw = self._state_dict()
         self.entries: dict[str, Any] = {}
-        self._keys: dict[str, str] = {}
+        self.keys: dict[str, str] = {}
+        """In the module's own state dict, of each entry that is no member of a unit."""
         for key, value in self._raw.items():
             self._add_entry(key, value)
         self.entries |= self._members
@@ -146,7 +151,7 @@ class ModuleView:
             return
         self._claim(self.entries, name, key)
         self._claim(self._members, name, key)
-        self._keys[name] = key
+        self.keys[name] = key
         self.entries[name] = value
         for path, fsdp in self._wrappers.items():
             if fsdp.mixed_precision.buffer_dtype is getattr(value, "dtype", False):
@@ -157,12 +162,12 @@ class ModuleView:
                     return
 
     @contextlib.contextmanager
-    def _without_fsdp_hooks(self) -> Iterator[None]:
+    def without_fsdp_hooks(self) -> Iterator[None]:
         before = [
             (m, field, getattr(m, field)) for m in self._wrappers.values() for field in _HOOKS
         ]
         for module, field, hooks in before:
-            others = {key: hook for key, hook in hooks.items() if not _is_fsdp_hook(hook)}
+            others = OrderedDict(pair for pair in hooks.items() if not _is_fsdp_hook(pair[1]))
             setattr(module, field, others)
         try:
             yield
@@ -183,7 +188,7 @@ class ModuleView:
 
     def local_entries(self) -> dict[str, Any]:
         """With each flat parameter as one tensor, beside the layout of its members."""
-        entries = {name: self.entries[name] for name in self._keys}
+        entries = {name: self.entries[name] for name in self.keys}
         for unit in self.units:
             entries[unit.name] = unit.as_flat(unit.shard)
             layout = [(member.name, member.offset, member.shape) for member in unit.members]
@@ -193,13 +198,10 @@ class ModuleView:
     def prepare_load(self) -> None:
         self._refuse_if_busy(lambda phase: phase != "IDLE")
 
-    def finish_load(self, loaded: dict[str, Any]) -> None:
-        """Live tensors are in place by now. Extra state, and what hooks made, has yet to go in."""
-        for unit in self.units:
-            unit.drop_gathered()
-        with self._without_fsdp_hooks():
-            entries = self._state_dict() if self.units else self._raw
-            for name, key in self._keys.items():
-                if not isinstance(loaded[name], Recast):
-                    entries[key] = loaded[name]
-            self.module.load_state_dict(entries, strict=False)
+    def raw_entries(self) -> Any:
+        """A copy of the module's own state dict. FSDP1 rebinds its parameters as it reshards."""
+        with self.without_fsdp_hooks():
+            entries = copy.copy(self._state_dict() if self.units else self._raw)
+        if hasattr(entries, "_metadata"):
+            entries._metadata = dict(entries._metadata)
+        return entries

@@ -1,6 +1,5 @@
 """Building an optimizer's state from a checkpoint, whether or not it has ever stepped."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -9,67 +8,62 @@ from torch.distributed.tensor import DTensor, Replicate
 from .._abi import ROLE_OPTIMIZER
 from .._checkpoint import StoredTensor
 from .._errors import MismatchError
-from .._report import Finding
-from .._restore import Restorer
+from .._records import is_record
+from .._restore import Pair, Restorer, strays
 from .._stored import ABSENT, Elsewhere, unwrap
-from .._tree import PerRank, items, join
-from . import tensors
+from .._tree import Opaque, PerRank, join
+from . import subclass_load, subclasses, tensors
 from .memory import dtype_named
-from .optimizers import LAYOUT, OptimizerView, Param, SlotPath, flatten, put
-
-# Names, which are compared or kept rather than loaded.
-_NAME_KEYS = ("params", "param_names")
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, StoredTensor) and isinstance(b, StoredTensor):
-        return (a.dtype, a.shape) == (b.dtype, b.shape) and a.raw().tobytes() == b.raw().tobytes()
-    return bool(a == b)
+from .optimizer_groups import WITHIN, Groups, same
+from .optimizers import LAYOUT, Kind, OptimizerView, Param, SlotPath, flatten, put
 
 
 class OptimizerLoad:
+    """`pair` has what the optimizer's load_state_dict() is to get."""
+
     def __init__(self, restorer: Restorer, view: OptimizerView, stored: Any) -> None:
         self._restorer, self._view = restorer, view
         self._find = restorer.stored.find
-        self._params = self._as_stored(stored)
+        self._groups = Groups(restorer, view, stored)
         self._state_name = join(view.name, "state")
-        self._stored_state = self._find(stored, "state", self._state_name)
+        self._stored_state = unwrap(self._find(stored, "state", self._state_name))
         self._wanted_state: dict[Any, Any] = {}
         self._states: dict[Any, Any] = {}
-        for index, param in enumerate(self._params):
-            own = view.states.get(index, {})
+        for index in view.owned:
+            param, own = view.params[index], view.states.get(index, {})
             state = self._load_param(param, dict(flatten(own)))
             if state and not param.is_elsewhere:
-                self._states[index] = state
+                self._states[index] = self._closed(state, own, self._name(param.name, ()))
         self._load_shared_state()
-        wanted_groups, self._groups = self._load_groups(stored)
-        extras = restorer.pair_children(view.extras, stored, view.name, True)
-        self._extras = {key: pair.value for key, pair in extras.items()}
-        self.wanted = {"state": self._wanted_state, "param_groups": wanted_groups}
-        self.wanted |= {key: pair.wanted for key, pair in extras.items()}
-        if stored is not ABSENT:
-            restorer.actions.append(self._install)
+        wanted = {"state": self._wanted_state, "param_groups": self._groups.wanted}
+        packed = {"state": self._states, "param_groups": self._groups.load()}
+        for key, pair in restorer.pair_children(view.extras, stored, view.name, WITHIN).items():
+            wanted[key], packed[key] = pair
+        new = strays(packed, stored)
+        self.pair = restorer.add_entries(Pair(wanted, packed), new, view.name, WITHIN)
 
-    def _as_stored(self, stored: Any) -> list[Param]:
-        """An optimizer's own state_dict() has positions where ours has names."""
-        groups = self._find(stored, "param_groups", join(self._view.name, "param_groups"))
-        params = self._view.params
-        keys = [
-            key
-            for _, group in items(groups)
-            if isinstance(group, dict)
-            for _, key in items(group.get("params"))
-        ]
-        if keys != list(range(len(params))) or any(p.unit and not p.member for p in params):
-            return params
-        return [dataclasses.replace(param, name=str(at)) for at, param in enumerate(params)]
+    def _key(self, owner: str) -> str:
+        return self._groups.keys.get(owner, owner)
 
     def _name(self, owner: str, path: SlotPath) -> str:
-        return ".".join(map(str, (self._state_name, owner, *path)))
+        return ".".join(map(str, (self._state_name, self._key(owner), *path)))
+
+    def _put_wanted(self, owner: str, path: SlotPath, wanted: Any) -> None:
+        put(self._wanted_state, (self._key(owner), *path), wanted)
 
     def _stored_slots(self, owner: str) -> dict[SlotPath, Any]:
-        stored = unwrap(self._find(self._stored_state, owner, self._name(owner, ())))
+        if self._groups.keys and owner not in self._groups.keys:
+            return {}
+        stored = unwrap(self._find(self._stored_state, self._key(owner), self._name(owner, ())))
         return dict(flatten(stored)) if isinstance(stored, dict) else {}
+
+    def _closed(self, node: Any, own: Any, name: str) -> Any:
+        """With the containers that flatten() has opened."""
+        if type(node) is not dict:
+            return node
+        ours = own if isinstance(own, dict) else {}
+        node = {key: self._closed(c, ours.get(key), join(name, key)) for key, c in node.items()}
+        return self._restorer.put_together(node, own, name) if is_record(node) else node
 
     def _load_param(self, param: Param, own: dict[SlotPath, Any]) -> dict[Any, Any]:
         by_owner = {name: self._stored_slots(name) for name in {*param.names, param.name}}
@@ -122,12 +116,15 @@ class OptimizerLoad:
         )
 
     def _adopt(self, param: Param, owner: str, path: SlotPath, stored: Any) -> Any:
+        if type(stored) is Kind:
+            return stored
         # load_state_dict() moves a step to the device if the optimizer wants it there.
         device = None if path == ("step",) else param.tensor.device
         # FSDP1's optim_state_dict() ties the steps of a unit, and each parameter would count them.
         name = self._name(owner, path)
-        wanted, value = self._restorer.adopt(stored, ABSENT, name, device, keep_ties=False)
-        put(self._wanted_state, (owner, *path), wanted)
+        within = WITHIN._replace(lent=not isinstance(stored, PerRank | StoredTensor))
+        wanted, value = self._restorer.adopt(stored, ABSENT, name, within, device, keep_ties=False)
+        self._put_wanted(owner, path, wanted)
         return value
 
     def _load_slot(self, param: Param, path: SlotPath, slots: dict[str, Any], own: Any) -> Any:
@@ -136,6 +133,9 @@ class OptimizerLoad:
         name = self._name(first_name, path)
         if lacking := [owner for owner, slot in slots.items() if slot is ABSENT]:
             self._refuse(name, f"'{lacking[0]}' lacks it, and they are now one flat parameter")
+        if subclasses.is_record(first) or isinstance(first, Opaque):
+            if (value := self._load_composite(param, path, first, own)) is not None:
+                return value
         shapes = [member.shape for member in param.members.values()] or [param.tensor.shape]
         if [getattr(slot, "shape", None) for slot in slots.values()] == shapes and path != (
             "step",
@@ -144,17 +144,36 @@ class OptimizerLoad:
         if isinstance(first, StoredTensor) and first.shape and (param.is_sharded or param.unit):
             return self._load_factor(param, path, first_name, first, own)
         if differing := [
-            owner for owner, slot in slots.items() if slot is not first and not _same(slot, first)
+            owner for owner, slot in slots.items() if slot is not first and not same(slot, first)
         ]:
             self._refuse(
                 name, f"it differs for '{differing[0]}', and they are now one flat parameter"
             )
         return [self._adopt(param, owner, path, slot) for owner, slot in slots.items()][0]
 
+    def _load_composite(self, param: Param, path: SlotPath, stored: Any, own: Any) -> Any:
+        """A tensor subclass with inner tensors; None for what turns out to be no such thing."""
+        restorer, name = self._restorer, self._name(param.name, path)
+        is_pickled = isinstance(stored, Opaque)
+        if param.unit and not is_pickled:
+            self._refuse(name, "a tensor subclass cannot be cut into a flat parameter's shards")
+        if param.unit or restorer.selection.excludes(name):
+            return None
+        like = own if isinstance(own, DTensor) else param.tensor
+        if is_pickled:
+            pair = subclass_load.load_pickled(restorer, ABSENT, like, stored, name, WITHIN)
+        elif tuple(stored[subclasses.SHAPE]) == like.shape:
+            pair = subclass_load.load(restorer, own, like, stored, name, WITHIN)
+        else:
+            return None
+        self._put_wanted(param.name, path, pair.wanted)
+        return ABSENT if pair.value is None else pair.value
+
     def _load_elementwise(
         self, param: Param, path: SlotPath, slots: dict[str, Any], own: Any
     ) -> Any:
         is_usable = isinstance(own, torch.Tensor) and tuple(own.shape) == param.slot_shape()
+        is_usable = is_usable and not subclasses.is_composite(own)
         dtype = dtype_named(next(iter(slots.values())).dtype)
         if self._restorer.cast and dtype.is_floating_point and dtype.itemsize > 1:
             dtype = (param.unit.shard if param.unit else param.tensor).dtype
@@ -163,7 +182,7 @@ class OptimizerLoad:
         elif param.unit:
             slot = param.unit.shard.new_zeros(param.slot_shape(), dtype=dtype)
         else:
-            slot = torch.empty_like(param.tensor, dtype=dtype, requires_grad=False)
+            slot = tensors.empty_like(param.tensor, dtype)
         places = param.slices(slot, self._view.name, path) if param.unit else {param.name: slot}
         for owner, place in places.items():
             self._want(owner, path, place, slots[owner])
@@ -190,55 +209,24 @@ class OptimizerLoad:
         held = tensors.hold(place, name)[0] if isinstance(place, torch.Tensor) else place.hold(name)
         held.role = ROLE_OPTIMIZER
         self._restorer.fit(held, stored, name)
-        put(self._wanted_state, (owner, *path), held)
+        self._put_wanted(owner, path, held)
 
     def _load_shared_state(self) -> None:
-        own = self._view.shared_state()
-        pairs = self._restorer.pair_children(own, self._stored_state, self._state_name, True)
-        for key, pair in pairs.items():
-            self._wanted_state[key], self._states[key] = pair
-
-    def _load_groups(self, stored: Any) -> tuple[dict[int, Any], list[dict[str, Any]]]:
-        name = join(self._view.name, "param_groups")
-        stored_groups = self._find(stored, "param_groups", name)
-        wanted, groups = {}, []
-        for index, own in enumerate(self._view.groups):
-            theirs = unwrap(self._find(stored_groups, index, join(name, index)))
-            wanted[index], group = self._load_group(own, theirs, join(name, index))
-            groups.append(group)
-        return wanted, groups
-
-    def _load_group(
-        self, own: dict[str, Any], stored: Any, name: str
-    ) -> tuple[Any, dict[str, Any]]:
-        """A setting that only one side has is kept: schedulers and new releases add some."""
-        if not isinstance(stored, dict):
-            return {"params": None}, own
-        ours = {name for index in own["params"] for name in self._params[index].names}
-        theirs = {str(param) for _, param in items(stored.get("params", sorted(ours)))}
-        if ours != theirs:
-            odd = min(ours ^ theirs)
-            message = f"'{name}' has '{odd}' only in the {'state' if odd in ours else 'checkpoint'}"
-            if self._restorer.strict:
-                raise MismatchError(f"{message}; to keep this group's settings, pass strict=False")
-            self._restorer.findings.append(Finding("missing", name, f"{message}, so it was left"))
-            return {}, own
-        wanted, group = {key: None for key in _NAME_KEYS if key in stored}, dict(own)
-        for key, setting in stored.items():
-            if key not in _NAME_KEYS:
-                pair = self._restorer.pair(own.get(key, ABSENT), setting, join(name, key), True)
-                wanted[key] = pair.wanted
-                if pair.value is not ABSENT:
-                    group[key] = pair.value
-        return wanted, group
-
-    def _install(self) -> None:
-        optimizer = self._view.optimizer
-        packed = {"state": self._states, "param_groups": self._groups, **self._extras}
-        optimizer.load_state_dict(packed)
-        # That casts every tensor to its parameter's dtype, and garbles strings.
-        for index, param in enumerate(self._view.params):
-            installed = optimizer.state.get(param.tensor, {})
-            for key, value in self._states.get(index, {}).items():
-                if key in installed and key != "step" and not isinstance(value, int | float):
-                    installed[key] = value
+        """As with a parameter's state, what the checkpoint lacks was absent."""
+        restorer, own = self._restorer, self._view.shared_state()
+        for key, value in own.items():
+            name = join(self._state_name, key)
+            stored = self._find(self._stored_state, key, name)
+            if stored is not ABSENT or not restorer.selection.takes(name):
+                self._wanted_state[key], self._states[key] = restorer.pair(
+                    value, stored, name, WITHIN
+                )
+        owners = self._groups.owners
+        new = {
+            key: stored
+            for key, stored in strays({*own, *(owners or ())}, self._stored_state).items()
+            if not str(key).endswith("_flat_param") and (owners or not isinstance(stored, dict))
+        }
+        if owners is not None or not restorer.selection.filters:
+            pair = Pair(self._wanted_state, self._states)
+            restorer.add_entries(pair, new, self._state_name, WITHIN)

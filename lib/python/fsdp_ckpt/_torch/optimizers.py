@@ -1,16 +1,19 @@
 """An optimizer's state by parameter name. Reading it changes nothing.
 
-For a sharded parameter, an entry is one of three things:
+For a sharded parameter, an entry is one of four things:
 
   laid out as the parameter is, or a DTensor   sharded, and so loads at any world size
   a scalar or value that all ranks agree on    stored once
+  a DTensor of a subclass with inner tensors   stored by shard, as subclasses.py has it
   anything else, such as block scales          per rank, beside the layout that it depends on
 """
 
 import ast
+import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,13 +21,18 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._abi import ROLE_OPTIMIZER
-from .._describe import OWN
+from .._checkpoint import StoredTensor
+from .._describe import BY_SHARD, OWN, Survey, Verdicts
+from .._errors import ArgumentError
+from .._records import CLASS, SEQUENCES, put_together, take_apart
 from .._tree import Box, Held, PerRank, items, join
-from . import tensors
+from . import generators, subclasses, tensors, zero
 from .flat import Member, Slice, Unit
 from .memory import dtype_named, name_of
 
 LAYOUT = "_local_layout"
+NAME_KEYS = ("params", "param_names")
+"""The keys of a group that are no settings."""
 
 SlotPath = tuple[str | int, ...]
 
@@ -80,21 +88,44 @@ class Param:
         """Which elements this rank holds."""
         if self.members:
             return repr([(m.offset, m.ours.start, len(m.ours)) for m in self.members.values()])
+        if subclasses.is_composite(self.tensor):
+            return str(subclasses.shard_key(self.tensor, self.tensor.shape, self.name))
         parts = tensors.hold(self.tensor, self.name)[0].parts
         return repr([(p.offset, tuple(p.array.shape)) for p in parts if isinstance(p, Box)])
 
 
+class Kind(str):
+    """The class of a list or tuple that flatten() has opened. A checkpoint has no entry for it."""
+
+
 def flatten(state: Any, path: SlotPath = ()) -> Iterator[tuple[SlotPath, Any]]:
-    """The entries of a parameter's state, through nested dicts."""
+    """The entries of a parameter's state, through dicts and any container with tensors in it."""
+    if not isinstance(state, torch.Tensor | Mapping | PerRank) and _tensors_in(state):
+        if record := take_apart(state):
+            record[CLASS] = Kind(record[CLASS])
+        state = record or state
     if (
-        isinstance(state, dict)
+        isinstance(state, Mapping)
         and (state or not path)
         and all(type(k) in (str, int) for k in state)
+        and not subclasses.is_record(state)
+        and not generators.is_record(state)
     ):
         for key, value in state.items():
-            yield from flatten(value, (*path, key))
+            if isinstance(value, torch.Tensor):
+                yield (*path, key), value
+            else:
+                yield from flatten(value, (*path, key))
     else:
         yield path, state
+
+
+def _with_lists(node: Any) -> Any:
+    """Lists and tuples are stored as such; other containers stay records."""
+    if type(node) is not dict:
+        return node
+    node = {key: _with_lists(child) for key, child in node.items()}
+    return put_together(node) if node.get(CLASS) in SEQUENCES else node
 
 
 def put(tree: dict[Any, Any], path: SlotPath, value: Any) -> None:
@@ -104,39 +135,85 @@ def put(tree: dict[Any, Any], path: SlotPath, value: Any) -> None:
 
 
 def _tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor | StoredTensor):
         return [value]
-    return [tensor for _, child in items(value) for tensor in _tensors_in(child)]
+    children = value if isinstance(value, Mapping | list | tuple) else take_apart(value)
+    return [tensor for _, child in items(children) for tensor in _tensors_in(child)]
 
 
 class OptimizerView:
-    def __init__(self, optimizer: torch.optim.Optimizer, name: str, params: list[Param]) -> None:
-        self.optimizer, self.name, self.params = optimizer, name, params
-        packed = optimizer.state_dict()
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, packed: Any, name: str, params: list[Param]
+    ) -> None:
+        """`packed` is its state_dict(), as the object in the state has given it."""
+        self.name, self.params = name, params
         self.groups: list[dict[str, Any]] = packed["param_groups"]
         self.states: dict[Any, Any] = packed["state"]
         self.extras = {k: v for k, v in packed.items() if k not in ("state", "param_groups")}
-        """What a subclass adds beside the two usual keys."""
+        """What a subclass or a wrapper adds beside the two usual keys."""
+        self.owned = zero.owned(optimizer) if zero.is_zero(optimizer) else range(len(params))
+        """The positions of the parameters whose state this rank keeps."""
+        self.is_by_position = False
+        self._strangers: list[torch.Tensor] = []
+        self._is_wrapped = False
 
-    def _slots(self) -> Iterator[tuple[Param, SlotPath, Any]]:
-        for index, param in enumerate(self.params):
-            if not param.is_elsewhere:
-                for path, value in flatten(self.states.get(index, {})):
-                    yield param, path, value
+    @classmethod
+    def by_position(
+        cls, optimizer: Any, packed: Any, name: str, strangers: list[Any], is_wrapped: bool
+    ) -> "OptimizerView":
+        """For an optimizer of `strangers`, which have no names."""
+        held = (tensor for group in optimizer.param_groups for tensor in group["params"])
+        view = cls(optimizer, packed, name, [Param(t, str(at)) for at, t in enumerate(held)])
+        view.is_by_position, view._strangers, view._is_wrapped = True, strangers, is_wrapped
+        if any(map(tensors.is_flattened, strangers)):
+            raise view.nameless()
+        return view
+
+    def nameless(self) -> ArgumentError:
+        return ArgumentError(
+            f"'{self.name}' has {len(self._strangers)} parameters that no module in the state has, "
+            "so they have no names. Put the model or the master weights in the state (exclude= can "
+            "leave their tensors out), and make the optimizer after sharding and after to_empty()"
+        )
+
+    def check_saved(self, survey: Survey) -> ArgumentError | None:
+        """Parameters without names must be in the state, unless a wrapper answers for them."""
+        if self._is_wrapped or all(survey.holds(tensor, self.name) for tensor in self._strangers):
+            return None
+        return self.nameless()
+
+    def forget_members(self) -> None:
+        """State that is stored by position has a flat parameter as one tensor."""
+        self.params = [p if p.member else Param(p.tensor, p.name) for p in self.params]
+
+    @cached_property
+    def _slots(self) -> list[tuple[Param, SlotPath, Any]]:
+        return [
+            (param, path, str(value) if type(value) is Kind else value)
+            for index, param in enumerate(self.params)
+            if not param.is_elsewhere
+            for path, value in flatten(self.states.get(index, {}))
+        ]
 
     def shared_state(self) -> dict[Any, Any]:
         """Entries of the state that belong to no parameter."""
-        return {key: value for key, value in self.states.items() if not isinstance(key, int)}
+        positions = range(len(self.params))
+        return {k: v for k, v in self.states.items() if type(k) is not int or k not in positions}
 
     def _is_elementwise(self, param: Param, value: Any) -> bool:
-        if not param.unit:
+        if not param.unit or subclasses.is_composite(value):
             return False
         return isinstance(value, torch.Tensor) and tuple(value.shape) == param.slot_shape()
 
     def ballots(self, every_slot: bool) -> dict[str, str]:
         """With `every_slot`, also enough for a rank that has no state of a member to make some."""
-        ballots = {}
-        for param, path, value in self._slots():
+        names = repr([[self.params[at].name for at in group["params"]] for group in self.groups])
+        ballots = {json.dumps([self.name]): hashlib.sha256(names.encode()).hexdigest()}
+        for param, path, value in self._slots:
+            if type(value) is DTensor:
+                if subclasses.is_composite(value):
+                    ballots[json.dumps([None, self._name_of(param.name, path)])] = BY_SHARD
+                continue
             found = _tensors_in(value)
             if not param.is_sharded or any(isinstance(tensor, DTensor) for tensor in found):
                 continue
@@ -152,13 +229,9 @@ class OptimizerView:
             ballots[json.dumps([self.name, param.name, *path])] = ballot
         return ballots
 
-    def entries(self, tallied: dict[str, str]) -> dict[str, Any]:
-        """As get_state_dict() has them. `tallied` is what came of all ranks' ballots."""
-        verdicts: dict[tuple[Any, ...], str] = {}
-        for entry, verdict in tallied.items():
-            optimizer, *path = json.loads(entry)
-            if optimizer == self.name:
-                verdicts[tuple(path)] = verdict
+    def entries(self, verdicts: Verdicts) -> dict[str, Any]:
+        """As get_state_dict() has them. `verdicts` is what came of all ranks' ballots."""
+        differ = verdicts.pop((), None) == OWN
         by_name = {param.name: param for param in self.params}
         state: dict[Any, Any] = {}
         for (owner, *path), verdict in verdicts.items():
@@ -168,15 +241,36 @@ class OptimizerView:
                 state[owner][LAYOUT] = PerRank(param.layout() if param else None)
             elif param and param.is_elsewhere:
                 self._put_stand_in(state, param, tuple(path), verdict)
-        for param, slot, value in self._slots():
+        for param, slot, value in self._slots:
             if verdicts.get((param.name, *slot)) == OWN:
                 put(state, (param.name, *slot), PerRank(value))
             else:
                 self._put_slot(state, param, slot, value)
+        self._close_lists(state, {path[0] for path, said in verdicts.items() if said == OWN})
         # In one order on all ranks, for a caller who gathers them one by one.
         names = (name for param in self.params for name in param.names if name in state)
         ordered = dict.fromkeys(names) | state | self.shared_state()
-        return self._around(ordered, lambda param: param.names)
+        entries = self._around(ordered, lambda param: param.names)
+        if differ and not self.is_by_position:  # as the stages of a pipeline do
+            entries["param_groups"] = {
+                name: {
+                    key: tensors.hold(value, name)[0] if isinstance(value, torch.Tensor) else value
+                    for key, value in group.items()
+                    if key not in NAME_KEYS
+                }
+                for group in entries["param_groups"]
+                for name in group["params"]
+            }
+        return entries
+
+    def _name_of(self, owner: str, path: SlotPath) -> str:
+        return ".".join(map(str, (join(self.name, "state"), owner, *path)))
+
+    def _close_lists(self, state: dict[Any, Any], but: set[str]) -> None:
+        """Not those of a flat parameter, of which a rank may have only some entries."""
+        for name in {p.name for p, path, _ in self._slots if path[-1:] == (CLASS,) and not p.unit}:
+            if name not in but:
+                state[name] = _with_lists(state[name])
 
     def _put_slot(self, state: dict[Any, Any], param: Param, path: SlotPath, value: Any) -> None:
         if self._is_elementwise(param, value):
@@ -189,9 +283,9 @@ class OptimizerView:
                 put(state, (name, *path), self._untied(value, name, path))
 
     def _untied(self, value: Any, name: str, path: SlotPath) -> Any:
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or subclasses.is_composite(value):
             return value
-        held: Held = tensors.hold(value, ".".join(map(str, (self.name, "state", name, *path))))[0]
+        held: Held = tensors.hold(value, self._name_of(name, path))[0]
         held.steady, held.role = True, ROLE_OPTIMIZER
         return held
 
@@ -211,7 +305,7 @@ class OptimizerView:
     def local_entries(self) -> dict[str, Any]:
         """The state as it lies, by the names of the tensors that the optimizer holds."""
         state: dict[Any, Any] = {}
-        for param, path, value in self._slots():
+        for param, path, value in self._slots:
             if param.unit and not param.member and self._is_elementwise(param, value):
                 value = param.unit.as_flat(value)
             elif param.is_sharded and any(
@@ -219,9 +313,14 @@ class OptimizerView:
             ):
                 value = PerRank(value)
             put(state, (param.name, *path), value)
+        self._close_lists(state, set())
         return self._around(state | self.shared_state(), lambda param: [param.name])
 
     def _around(self, state: Any, names_of: Callable[[Param], list[str]]) -> dict[str, Any]:
+        if self.is_by_position:
+            names = {param.name for param in self.params}
+            state = {int(key) if key in names else key: slots for key, slots in state.items()}
+            return {"state": state, "param_groups": self.groups, **self.extras}
         groups = [
             {**group, "params": [n for at in group["params"] for n in names_of(self.params[at])]}
             for group in self.groups

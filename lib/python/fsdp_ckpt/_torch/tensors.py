@@ -1,5 +1,6 @@
 """What a rank holds of a Tensor, a DTensor or a ShardedTensor."""
 
+import copy
 from typing import Any
 
 import torch
@@ -33,16 +34,75 @@ def plain(tensor: Any, name: str) -> torch.Tensor:
     return tensor.detach()
 
 
+def local_of(tensor: Any) -> Any:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def inner_names(tensor: Any) -> list[str]:
+    """The attributes that hold a subclass's inner tensors."""
+    is_subclass = isinstance(tensor, torch.Tensor) and hasattr(tensor, "__tensor_flatten__")
+    if not is_subclass or type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return []
+    return list(tensor.__tensor_flatten__()[0])
+
+
+def wrapped_name(tensor: Any) -> str | None:
+    """For a subclass that merely wraps its data, as float8 training's weights do, the attribute
+    with that. Other inner tensors are derived from it if detach() drops them."""
+    names = inner_names(tensor)
+    kind = (tensor.shape, tensor.dtype)
+    alike = [n for n in names if (getattr(tensor, n).shape, getattr(tensor, n).dtype) == kind]
+    is_alone = len(alike) == 1 and (alike == names or alike == inner_names(tensor.detach()))
+    return alike[0] if is_alone else None
+
+
+def drop_caches(tensor: Any) -> None:
+    local = local_of(tensor)
+    if len(names := inner_names(local)) > 1 and (kept := wrapped_name(local)):
+        for name in set(names) - {kept}:
+            setattr(local, name, None)
+
+
 def _unwrapped(tensor: Any, name: str) -> Any:
-    """A subclass that merely wraps its data, as float8 training's weights do."""
-    fields = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
-    inner = [getattr(tensor, field) for field in fields]
-    if len(inner) != 1 or (inner[0].shape, inner[0].dtype) != (tensor.shape, tensor.dtype):
+    if not (inner := wrapped_name(tensor)):
         raise UnsupportedError(
             f"'{name}' is a {type(tensor).__name__}, whose memory is not just its elements; "
             "put plain tensors in the state"
         )
-    return inner[0]
+    return getattr(tensor, inner)
+
+
+def is_flattened(tensor: Any) -> bool:
+    """Whether it is a flat parameter of FSDP1, or a slice of one."""
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+
+
+def storage_of(tensor: Any) -> int | None:
+    """The same for all views of one memory. None for what has none."""
+    local = local_of(tensor)
+    if names := inner_names(local):
+        return storage_of(getattr(local, names[0]))
+    if not isinstance(local, torch.Tensor) or isinstance(local, ShardedTensor):
+        return None
+    is_dense = not torch.nn.parameter.is_lazy(local) and local.layout == torch.strided
+    return int(local.untyped_storage()._cdata) if is_dense else None
+
+
+def laid_out_as(like: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor around this rank's part, if `like` is one."""
+    if not isinstance(like, DTensor):
+        return local
+    spec = copy.copy(like._spec)
+    spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
+    return DTensor(local, spec, requires_grad=False)
+
+
+def empty_like(like: Any, dtype: torch.dtype) -> torch.Tensor:
+    """Of plain memory, unless `like` merely wraps its own."""
+    local = local_of(like)
+    if inner_names(local) and not wrapped_name(local):
+        return laid_out_as(like, torch.empty(local.shape, dtype=dtype, device=local.device))
+    return torch.empty_like(like, dtype=dtype, requires_grad=False)
 
 
 def _memory_of(local: torch.Tensor) -> object:

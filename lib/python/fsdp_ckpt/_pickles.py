@@ -1,0 +1,150 @@
+"""Reading pickles that hold only data, without trusting them.
+
+The unpickler finds no real class or function. It gets stand-ins that note what was asked of them,
+and the objects are made afterwards, from those notes, by the rules here.
+"""
+
+import collections
+import datetime
+import decimal
+import enum
+import io
+import pathlib
+import pickle
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from . import _records
+from ._tree import Opaque
+
+
+class UntrustedError(Exception):
+    """The pickle asks for more than data."""
+
+
+class _Call:
+    """An object that a pickle made by calling the global `name`."""
+
+    name: str
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any) -> "_Call":
+        call = super().__new__(cls)
+        call.arguments = arguments
+        return call
+
+    @cached_property
+    def appended(self) -> list[Any]:
+        return []
+
+    @cached_property
+    def assigned(self) -> list[tuple[Any, Any]]:
+        return []
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def extend(self, values: list[Any]) -> None:
+        self.appended.extend(values)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.assigned.append((key, value))
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        module = "builtins" if module == "__builtin__" else module
+        return type("_Global", (_Call,), {"name": f"{module}:{name}"})
+
+
+def _bytes(text: str = "", encoding: str = "latin1") -> bytes:
+    if encoding != "latin1":
+        raise UntrustedError
+    return text.encode("latin1")
+
+
+# Constructors that only keep their arguments.
+_DATA: dict[str, Callable[..., Any]] = {
+    _records.class_name(kind): kind
+    for kind in (
+        *(set, frozenset, complex, slice, decimal.Decimal, pathlib.PosixPath, io.BytesIO),
+        *(collections.OrderedDict, collections.Counter, collections.deque),
+        *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
+    )
+} | {"_codecs:encode": _bytes, "builtins:bytes": _bytes, "builtins:bytearray": bytearray}
+
+
+class _Maker:
+    def __init__(self, own: Any) -> None:
+        self._own = own
+        self._made: dict[int, tuple[Any, Any]] = {}
+
+    def make(self, node: Any) -> Any:
+        if id(node) not in self._made:
+            self._made[id(node)] = node, self._make(node)
+        return self._made[id(node)][1]
+
+    def _make(self, node: Any) -> Any:
+        if type(node) is dict:
+            return {self.make(key): self.make(child) for key, child in node.items()}
+        if type(node) in (list, tuple, set, frozenset):
+            return type(node)(map(self.make, node))
+        if isinstance(node, type) and issubclass(node, _Call):
+            return _torch().constant(node.name)
+        return self._call(node) if isinstance(node, _Call) else node
+
+    def _call(self, call: _Call) -> Any:
+        if call.name == "builtins:getattr":  # as Python 3.11 pickles an enum
+            members = _records.find_class(call.arguments[0].name, self._own)
+            if isinstance(members, enum.EnumMeta):
+                return members.__members__[call.arguments[1]]
+        if call.name.startswith("torch") and (rule := _torch().RULES.get(call.name)):
+            return rule(self.make, call.arguments, call.state)
+        arguments, state = self.make(call.arguments), self.make(call.state)
+        if call.name in _DATA:
+            return self._make_data(call, arguments, state)
+        kind = _records.find_class(call.name, self._own)
+        if isinstance(kind, enum.EnumMeta):
+            known: Any = kind
+            return next(m for m in known.__members__.values() if (m.value,) == arguments)
+        if _records.is_named_tuple(kind) and len(arguments) == len(kind._fields):
+            return tuple.__new__(kind, arguments)
+        if not _records.is_plain_dataclass(kind) or arguments:
+            raise UntrustedError
+        if isinstance(state, list):  # frozen, with slots
+            state = dict(zip(kind.__dataclass_fields__, state, strict=True))
+        elif isinstance(state, tuple):  # with slots
+            state = (state[0] or {}) | state[1]
+        return _records.set_fields(object.__new__(kind), state or {})
+
+    def _make_data(self, call: _Call, arguments: tuple[Any, ...], state: Any) -> Any:
+        if call.name == "builtins:bytearray" and any(type(a) is not bytes for a in arguments):
+            raise UntrustedError  # a size
+        made = _DATA[call.name](*arguments)
+        if isinstance(made, io.BytesIO):
+            made.write(state[0])
+            made.seek(state[1])
+        for child in call.appended:
+            made.append(self.make(child))
+        for key, child in call.assigned:
+            made[self.make(key)] = self.make(child)
+        return made
+
+
+def _torch() -> Any:
+    if "torch" not in sys.modules:
+        raise UntrustedError
+    from ._torch import pickles
+
+    return pickles
+
+
+def read(opaque: Opaque, own: Any = None) -> Any:
+    """The object, or an UntrustedError. `own` is the one that it is to replace."""
+    try:
+        return _Maker(own).make(_Unpickler(io.BytesIO(opaque.data)).load())
+    except Exception as error:
+        raise UntrustedError(opaque) from error

@@ -1,0 +1,309 @@
+"""Loading a module: in place where the names agree, and through its own hooks where they differ.
+
+A hook may rename, convert, drop or supply entries. To learn what it will do before anything
+changes, we rehearse load_state_dict() on a copy of the module that has no memory.
+"""
+
+import contextlib
+import copy
+import math
+import types
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+from torch.nn.modules.module import _WrappedHook
+
+from .._abi import ROLE_BUFFER, ROLE_PARAMETER
+from .._checkpoint import StoredTensor
+from .._describe import Within
+from .._errors import MismatchError
+from .._report import Finding
+from .._restore import Restorer, strays
+from .._stored import ABSENT, unwrap
+from .._tree import Box, join
+from .flat import Slice
+from .memory import dtype_named
+from .modules import ModuleView, Recast, clean_name
+from .tensors import storage_of
+
+_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_SMALL = 2**16  # elements. A rehearsal has the real values of such a tensor, since hooks test some.
+_BUFFER, _WEIGHT = Within(role=ROLE_BUFFER, lent=True), Within(role=ROLE_PARAMETER, lent=True)
+
+
+def _is_torch_s(hook: Any, package: str) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(package)
+
+
+def _loads_its_own_way(module: nn.Module) -> bool:
+    hooks = [hook for field in _HOOKS for hook in getattr(module, field).values()]
+    return not all(_is_torch_s(hook, "torch.distributed.") for hook in hooks) or any(
+        getattr(type(module), method) is not getattr(nn.Module, method)
+        for method in ("_load_from_state_dict", "load_state_dict")
+    )
+
+
+def _on_meta(tensor: Any, shape: Any = None) -> Any:
+    if tensor is None:
+        return None
+    blank = torch.empty(tensor.shape if shape is None else shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(blank, False) if isinstance(tensor, nn.Parameter) else blank
+
+
+def _blank_copies(root: nn.Module) -> dict[int, nn.Module]:
+    """Of each module, by its id. Their hooks act on the copies."""
+    copies = {id(module): object.__new__(type(module)) for module in root.modules()}
+
+    def rebound(hook: Any) -> Any:
+        if isinstance(hook, _WrappedHook):
+            return _WrappedHook(
+                rebound(hook.hook), copies.get(id(hook.module())) if hook.with_module else None
+            )
+        if isinstance(hook, types.MethodType) and id(hook.__self__) in copies:
+            return types.MethodType(hook.__func__, copies[id(hook.__self__)])
+        return hook
+
+    for module in root.modules():
+        fields = vars(copies[id(module)])
+        for key, value in vars(module).items():
+            fields[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
+        fields["_modules"] = {key: copies.get(id(m)) for key, m in module._modules.items()}
+        for field in ("_parameters", "_buffers"):
+            fields[field] = {key: _on_meta(tensor) for key, tensor in fields[field].items()}
+        for field in _HOOKS:
+            fields[field] = OrderedDict(
+                (key, rebound(hook))
+                for key, hook in fields[field].items()
+                if not _is_torch_s(hook, "torch.distributed.fsdp")
+            )
+        fields["set_extra_state"] = lambda state: None
+    return copies
+
+
+def _load_state_dict(module: nn.Module, entries: Any) -> tuple[list[str], list[str]]:
+    """The missing and unexpected keys, also where an override returns nothing."""
+    seen: list[Any] = [([], [])]
+    with module.register_load_state_dict_post_hook(lambda _, keys: seen.append(keys)):
+        result = module.load_state_dict(entries, strict=False)
+    missing, unexpected = result if hasattr(result, "missing_keys") else seen[-1]
+    return list(missing), list(unexpected)
+
+
+def _sample(stored: Any) -> Any:
+    if isinstance(stored := unwrap(stored), StoredTensor):
+        if math.prod(stored.shape) <= _SMALL:
+            return stored.to_torch()
+        return torch.empty(stored.shape, dtype=dtype_named(stored.dtype), device="cpu")
+    if isinstance(stored, dict):
+        return {key: _sample(child) for key, child in stored.items()}
+    return type(stored)(map(_sample, stored)) if isinstance(stored, list | tuple) else stored
+
+
+class ModuleLoad:
+    def __init__(self, restorer: Restorer, view: ModuleView, stored: Any, name: str) -> None:
+        self._restorer, self._view, self._name = restorer, view, name
+        view.prepare_load()
+        self.wanted: dict[Any, Any] = {}
+        self._loaded: dict[str, Any] = {}
+        self._lacking: set[str] = set()
+        self._supplied: set[str] = set()
+        """What the checkpoint lacks, and hooks will make."""
+        self._taken: dict[str, Any] = {}
+        """What only the checkpoint has, and the module will take."""
+        for key, own in view.entries.items():
+            full = join(name, key)
+            theirs = restorer.stored.find(stored, key, full)
+            if theirs is ABSENT and restorer.selection.takes(full):
+                self._lacking.add(key)
+            within = _BUFFER if self._may_resize(key) else _WEIGHT
+            self.wanted[key], self._loaded[key] = restorer.pair(own, theirs, full, within)
+        if stored is ABSENT:
+            return
+        restorer.actions.append(self._finish)
+        others = {str(key): child for key, child in strays(view.entries, stored).items()}
+        if others or self._lacking:
+            others = {key: child for key, child in others.items() if self._may_take(key)}
+            restorer.offer(others, name, self._take)
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[nn.Module, str]]:
+        """By its clean name, the innermost module and the prefix of its keys in a state dict."""
+        places = {}
+
+        def add(module: nn.Module, name: str, prefix: str) -> None:
+            places[name] = module, prefix
+            for key, child in module._modules.items():
+                if child is not None:
+                    inner = prefix if isinstance(module, ActivationWrapper) else f"{prefix}{key}."
+                    add(child, clean_name(self._view.module, inner[:-1]), inner)
+
+        add(self._view.module, "", "")
+        return places
+
+    def _locate(self, name: str) -> tuple[nn.Module, str, str]:
+        """The module that an entry belongs to, its name there, and its key in a state dict."""
+        owner = name.rpartition(".")[0]
+        while owner not in self._places:
+            owner = owner.rpartition(".")[0]
+        module, prefix = self._places[owner]
+        rest = name.removeprefix(f"{owner}.") if owner else name
+        return module, rest, prefix + rest
+
+    def _may_resize(self, name: str) -> bool:
+        """torch's own layers never resize their buffers, so there another size is a mistake."""
+        if not self._view.is_buffer(name):
+            return False
+        return not type(self._locate(name)[0]).__module__.startswith("torch.nn.modules.") or (
+            type(self._locate(name)[0]) is nn.Module
+        )
+
+    def _is_unset_buffer(self, name: str) -> bool:
+        module, key, _ = self._locate(name)
+        is_unset = module._buffers.get(key, False) is None
+        return is_unset and key not in module._non_persistent_buffers_set
+
+    @cached_property
+    def _has_hooks(self) -> bool:
+        return any(map(_loads_its_own_way, self._view.module.modules()))
+
+    def _may_take(self, name: str) -> bool:
+        module, rest, _ = self._locate(name)
+        if module._modules.get(rest.partition(".")[0], False) is None:
+            return False  # a layer of another pipeline stage, which torch would pass over
+        return self._has_hooks or self._is_unset_buffer(name)
+
+    def _take(self, others: dict[str, Any]) -> None:
+        taken = {name for name in others if self._is_unset_buffer(name)}
+        others_left = {name: others[name] for name in others.keys() - taken}
+        if self._has_hooks and (others_left or self._lacking):
+            taken |= self._rehearse(others_left)
+        for name in self._supplied:
+            del self.wanted[name]
+        for name in filter(taken.__contains__, others):
+            within = _BUFFER._replace(lent=False)  # a hook gets it whole
+            full = join(self._name, name)
+            self.wanted[name], value = self._restorer.adopt(others[name], ABSENT, full, within)
+            if value is not ABSENT:
+                self._taken[name] = value
+
+    def _entries(self, without: set[str], others: dict[str, Any]) -> Any:
+        """What load_state_dict() is to get. Where names differ, no version is claimed."""
+        entries = self._view.raw_entries()
+        for name, key in self._view.keys.items():
+            if not isinstance(self._loaded[name], Recast):
+                entries[key] = self._loaded[name]
+        versions = getattr(entries, "_metadata", {})
+        for name in (*without, *others):
+            entries.pop(key := self._view.keys.get(name) or self._locate(name)[2], None)
+            while key:
+                versions.pop(key := key.rpartition(".")[0], None)
+        entries.update({self._locate(name)[2]: value for name, value in others.items()})
+        return entries
+
+    def _rehearse(self, others: dict[str, Any]) -> set[str]:
+        """Finds what the hooks supply, and gives what they take. If they fail, that is nothing."""
+        view = self._view
+        entries = self._entries(self._lacking, {key: _sample(c) for key, c in others.items()})
+        given = {self._locate(name)[2] for name in others}
+        try:
+            for key, value in entries.items():
+                if isinstance(value, torch.Tensor) and key not in given:
+                    entries[key] = torch.ones((), dtype=value.dtype).expand(value.shape)
+            copies = _blank_copies(view.module)
+            for name in self._lacking:
+                if isinstance(own := view.entries[name], Slice):
+                    module, key, _ = self._locate(name)
+                    blank = _on_meta(own.member.unit.param, own.member.shape)
+                    copies[id(module)]._parameters[key] = blank
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                keys = _load_state_dict(copies[id(view.module)], entries)
+        except Exception:
+            return set()
+        missing, unexpected = ({clean_name(view.module, key) for key in found} for found in keys)
+        if missing <= self._lacking:
+            self._supplied = self._lacking - missing
+        if unexpected - others.keys() - view.entries.keys():
+            return set()  # they were renamed, but to no name of ours
+        return others.keys() - unexpected
+
+    def _fill_shard(self, name: str, module: nn.Module, entries: Any, prefix: str, *_: Any) -> None:
+        """A last hook. The others have made a whole tensor, of which this rank holds parts."""
+        own, key = self._view.entries[name], self._locate(name)[1]
+        if type(whole := entries.get(prefix + key)) not in (torch.Tensor, nn.Parameter):
+            return
+        assert self._restorer.survey.scene
+        held = self._restorer.survey.scene.hold(own, name)[0]
+        if whole.shape != held.shape:
+            raise MismatchError(f"load hooks made '{name}' {list(whole.shape)}, not {held.shape}")
+        whole = entries.pop(prefix + key).detach()
+        for part in held.parts:
+            if isinstance(part, Box):
+                sides = zip(part.offset, part.array.shape, strict=True)
+                part.array.copy_(whole[tuple(slice(at, at + size) for at, size in sides)])
+            else:
+                part.array.copy_(whole.reshape(-1)[part.first : part.first + len(part.array)])
+        self._filled.add(name)
+
+    @contextlib.contextmanager
+    def _sharding_what_hooks_make(self) -> Iterator[None]:
+        self._filled: set[str] = set()
+        scene = self._restorer.survey.scene
+        with contextlib.ExitStack() as stack:
+            for name in self._supplied:
+                if scene and scene.is_sharded(self._view.entries[name]):
+                    hook = partial(self._fill_shard, name)
+                    module = self._locate(name)[0]
+                    stack.enter_context(module._register_load_state_dict_pre_hook(hook, True))
+            yield
+
+    def _finish(self) -> None:
+        """Live tensors are in place by now. Extra state, and what hooks make, has yet to go in."""
+        view = self._view
+        for unit in view.units:
+            unit.drop_gathered()
+        for name, value in (self._loaded | self._taken).items():
+            if value is not view.entries.get(name) and isinstance(value, torch.Tensor):
+                module, key, _ = self._locate(name)
+                is_resized = getattr(module._buffers.get(key), "shape", None) != value.shape
+                if key in module._buffers and is_resized and name in self._loaded:
+                    module._buffers[key] = value
+                elif self._is_unset_buffer(name):
+                    beside = next(module.parameters(), value)
+                    module._buffers[key] = value.to(beside.device)
+        with view.without_fsdp_hooks(), self._sharding_what_hooks_make():
+            entries = self._entries(self._supplied, self._taken)
+            missing, unexpected = _load_state_dict(view.module, entries)
+        if missing or unexpected:
+            self._judge(missing, unexpected)
+
+    def _judge(self, missing: list[str], unexpected: list[str]) -> None:
+        """A key does not matter if it stands for memory that was filled in place."""
+        view, restorer = self._view, self._restorer
+        named = (*view.module.named_parameters(), *view.module.named_buffers())
+        live = {clean_name(view.module, key): storage_of(tensor) for key, tensor in named}
+        in_place = {storage_of(v) for name, v in self._loaded.items() if name not in self._supplied}
+        in_place &= set(live.values()) - {None}
+        for kind, keys in (("missing", missing), ("unexpected", unexpected)):
+            for name in (clean_name(view.module, key) for key in keys):
+                memory = live.get(name) or storage_of(self._loaded.get(name))
+                is_ours = name in self._loaded or name in self._taken
+                is_flat = isinstance(self._loaded.get(name), Slice) and name not in self._supplied
+                if (
+                    name in self._filled
+                    or is_flat
+                    or (memory in in_place and name not in self._taken)
+                ):
+                    continue
+                full = join(self._name, name)
+                why = f"the module's load_state_dict() found it {kind}"
+                # What its state_dict() leaves out, such as frozen weights, was never to be loaded.
+                if restorer.strict and (is_ours or kind == "unexpected"):
+                    raise restorer.mismatch(full, why)
+                restorer.findings.append(Finding(kind, full, f"'{full}' was not loaded: {why}"))

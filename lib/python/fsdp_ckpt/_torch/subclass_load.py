@@ -1,0 +1,257 @@
+"""Loading a tensor subclass from the records of subclasses.py, in any layout that cuts its rows."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._checkpoint import StoredTensor
+from .._describe import Within
+from .._records import CLASS, class_name, fields_of, is_dataclass, set_fields
+from .._restore import Pair, Restorer
+from .._stored import ABSENT
+from .._tree import Box, Held, Opaque, Shape, join
+from . import subclasses, tensors
+from .memory import dtype_named
+from .subclasses import CONTEXT, NOTES, SHAPE, STRIDE
+from .tensors import local_of
+
+# A quantisation block is far shorter than this many rows.
+_MAX_BLOCK = 4096
+
+
+def is_needed(own: torch.Tensor, stored: Any) -> bool:
+    return subclasses.is_composite(own) or subclasses.is_record(stored)
+
+
+def fill(restorer: Restorer, own: Any, stored: Any, name: str, within: Within) -> Pair:
+    """For a tensor that the state has."""
+    if stored is ABSENT:
+        return Pair(None, own)
+    if isinstance(stored, Opaque):
+        return load_pickled(restorer, own, own, stored, name, within)
+    assert restorer.survey.scene
+    may_replace = within.lent and not restorer.survey.scene.is_weight(own)
+    if subclasses.is_record(stored):
+        pair = load(restorer, own, own, stored, name, within)
+        found = local_of(pair.value)
+        if type(found) is type(local_of(own)) or may_replace or not subclasses.is_composite(found):
+            return pair
+        kind = f"a {type(found).__name__}"
+    elif may_replace and isinstance(stored, StoredTensor) and stored.shape == own.shape:
+        plain = tensors.empty_like(own, dtype_named(stored.dtype))
+        return Pair(restorer.survey.hold(plain, name, within), plain)
+    else:
+        kind = "a plain tensor" if isinstance(stored, StoredTensor) else "no tensor"
+    ours = type(local_of(own)).__name__
+    raise restorer.mismatch(name, f"it is {kind} in the checkpoint, but a {ours} in the state")
+
+
+def load_pickled(
+    restorer: Restorer, own: Any, like: Any, stored: Opaque, name: str, within: Within
+) -> Pair:
+    """As torch.save() stores a whole one."""
+    value = restorer.adopt(stored, ABSENT, name, within).value
+    if not isinstance(value, torch.Tensor) or value.shape != like.shape:
+        return Pair(None, own if value is ABSENT else value)
+    if isinstance(like, DTensor):
+        box = subclasses.box_of(subclasses.shard_key(like, (), name) or "")
+        try:
+            for dim, side in enumerate(box or [range(0)]):
+                if len(side) != value.shape[dim]:
+                    value = torch.ops.aten.slice.Tensor(value, dim, side.start, side.stop)
+        except Exception as error:
+            raise restorer.mismatch(name, f"it cannot be cut into shards ({error})") from error
+        if value.shape != local_of(like).shape:
+            raise restorer.mismatch(name, "it cannot be cut into such shards")
+    device = local_of(like).device
+    return Pair(
+        None, tensors.laid_out_as(like, value if device.type == "cpu" else value.to(device))
+    )
+
+
+def load(restorer: Restorer, own: Any, like: Any, stored: Any, name: str, within: Within) -> Pair:
+    """The value is laid out as `like`, or whole if that is None. It is `own` if that fits."""
+    shape = tuple(stored[SHAPE])
+    if like is not None and tuple(like.shape) != shape:
+        why = f"it is {list(shape)} in the checkpoint, but {list(like.shape)} in the state"
+        raise restorer.mismatch(name, why)
+    by_shard = subclasses.is_by_shard(stored)
+    shards = {key: shard for key, shard in stored.items() if key not in NOTES}
+    if not by_shard:
+        shards = {subclasses.shard_key(None, shape, name): stored}
+    load = _Load(restorer, name, within, None if like is None else local_of(like).device)
+    ours = local_of(own) if isinstance(own, torch.Tensor) else None
+    key = subclasses.shard_key(like, shape, name)
+    wanted: dict[Any, Any] = {}
+    if key is None:
+        local = local_of(tensors.empty_like(like, like.dtype)) if ours is None else ours
+    elif key in shards:
+        wanted[key], local = load.whole(ours, shards[key], join(name, key) if by_shard else name)
+    else:
+        wanted, local = load.recut(ours, shards, key)
+    if not by_shard:
+        wanted = next(iter(wanted.values()), {})
+    value = own if local is ours or local is ABSENT else tensors.laid_out_as(like, local)
+    return Pair({note: None for note in NOTES if note in stored} | wanted, value)
+
+
+def _with_shape(context: Any, old: Shape, new: Shape) -> Any:
+    if isinstance(context, tuple) and tuple(context) == old:
+        return type(context)(new)
+    if type(context) in (list, tuple):
+        return type(context)(_with_shape(child, old, new) for child in context)
+    if isinstance(context, dict):
+        return {key: _with_shape(child, old, new) for key, child in context.items()}
+    if is_dataclass(context):
+        return set_fields(context, _with_shape(fields_of(context), old, new))
+    return context
+
+
+def _inner(record: dict[Any, Any]) -> dict[Any, Any]:
+    return {field: child for field, child in record.items() if field not in NOTES}
+
+
+@dataclasses.dataclass
+class _Load:
+    restorer: Restorer
+    name: str
+    within: Within
+    device: Any
+
+    def _class_of(self, record: Any, own: Any) -> Any:
+        if kind := subclasses.find_subclass(record[CLASS], own):
+            return kind
+        why = f"it is a {record[CLASS].replace(':', '.')}, which is not imported"
+        raise self.restorer.mismatch(self.name, why)
+
+    def _context(self, record: Any, name: str) -> Any:
+        stored = record.get(CONTEXT)
+        return self.restorer.adopt(stored, ABSENT, join(name, CONTEXT), self.within).value
+
+    def _empty(self, stored: StoredTensor, rows: int | None = None) -> torch.Tensor:
+        shape = stored.shape if rows is None else (rows, *stored.shape[1:])
+        return torch.empty(shape, dtype=dtype_named(stored.dtype), device=self.device or "cpu")
+
+    def whole(self, own: Any, stored: Any, name: str) -> Pair:
+        """From a shard, or the whole, with just the indices of `own`."""
+        restorer = self.restorer
+        if isinstance(stored, StoredTensor):
+            fits = isinstance(own, torch.Tensor) and not subclasses.is_composite(own)
+            if not fits or (own.shape, own.dtype) != (stored.shape, dtype_named(stored.dtype)):
+                own = self._empty(stored)
+            return Pair(restorer.survey.hold(own, name, self.within), own)
+        if not subclasses.is_record(stored):
+            raise restorer.mismatch(name, "it is no tensor, or a filter hides a part of it")
+        if subclasses.is_by_shard(stored):
+            return load(restorer, own, own, stored, name, self.within)
+        kind = self._class_of(stored, own)
+        ours = subclasses.take_apart(own, name) if type(own) is kind else {}
+        pairs = {
+            field: restorer.pair(ours[field], child, join(name, field), self.within)
+            if isinstance(ours.get(field), DTensor)
+            else self.whole(ours.get(field), child, join(name, field))
+            for field, child in _inner(stored).items()
+        }
+        wanted = dict.fromkeys(NOTES) | {field: pair.wanted for field, pair in pairs.items()}
+        inner = {field: pair.value for field, pair in pairs.items()}
+        if inner.keys() == _inner(ours).keys() and all(inner[f] is ours[f] for f in inner):
+            if ours[CONTEXT].data == getattr(stored.get(CONTEXT), "data", None):
+                return Pair(wanted, own)
+        elif ours and self.restorer.survey.scene and self.restorer.survey.scene.is_weight(own):
+            raise restorer.mismatch(name, "its inner tensors differ, as with another block size")
+        if (context := self._context(stored, name)) is ABSENT:
+            return Pair(wanted, ABSENT)
+        return Pair(
+            wanted, kind.__tensor_unflatten__(inner, context, stored[SHAPE], stored[STRIDE])
+        )
+
+    def _refuse(self, why: str) -> Exception:
+        return self.restorer.mismatch(
+            self.name,
+            f"it was saved in other shards, and {why}. Resume in the layout that saved it",
+        )
+
+    def recut(self, own: Any, shards: dict[Any, Any], key: str) -> Pair:
+        """An inner tensor is either cut in proportion to the rows, or the same for all of them."""
+        box = subclasses.box_of(key)
+        boxes = {theirs: subclasses.box_of(theirs) or [] for theirs in shards}
+        if not box or not all(theirs and theirs[1:] == box[1:] for theirs in boxes.values()):
+            raise self._refuse("only its rows can be cut anew")
+        rows, shape = box[0], tuple(map(len, box))
+        spans = {
+            at: b[0] for at, b in boxes.items() if b[0].start < rows.stop > rows.start < b[0].stop
+        }
+        records = [shards[at] for at in spans]
+        if len({subclasses.is_record(r) and r[CLASS] for r in records} | {False}) != 2 or not all(
+            subclasses.is_record(r) and all(type(t) is StoredTensor for t in _inner(r).values())
+            for r in records
+        ):
+            raise self._refuse("they are not all of one class")
+        first, kind = records[0], self._class_of(records[0], own)
+        if (context := self._context(first, self.name)) is ABSENT:
+            return Pair({at: self.restorer.claim(shards[at]) for at in spans}, ABSENT)
+        own = own if type(own) is kind else None
+        sample = own if own is not None and len(own) != first[SHAPE][0] else None
+        sample = self._some_rows(kind, first, context) if sample is None else sample
+        wanted: dict[Any, Any] = {at: dict.fromkeys(NOTES) for at in spans}
+        inner = {}
+        for field, stored in _inner(first).items():
+            sampled = tuple(getattr(sample, field).shape)
+            is_cut = sampled != stored.shape
+            size = self._share(stored, first[SHAPE][0], len(rows)) if is_cut else None
+            if is_cut and sampled != (
+                self._share(stored, first[SHAPE][0], len(sample)),
+                *stored.shape[1:],
+            ):
+                raise self._refuse(f"its '{field}' does not follow its rows")
+            inner[field] = self._empty(stored, size)
+            if own is not None:
+                ours = getattr(own, field)
+                if (ours.shape, ours.dtype) == (inner[field].shape, inner[field].dtype):
+                    inner[field] = ours
+            for at, span in spans.items():
+                theirs = shards[at][field]
+                if not is_cut and theirs.raw().tobytes() != stored.raw().tobytes():
+                    raise self._refuse(f"each has its own '{field}'")
+                wanted[at][field] = self._want(inner[field], theirs, rows, span if is_cut else None)
+        if own is not None and all(getattr(own, field) is inner[field] for field in inner):
+            return Pair(wanted, own)
+        context = _with_shape(context, tuple(first[SHAPE]), shape)
+        made = kind.__tensor_unflatten__(inner, context, shape, first[STRIDE])
+        if made.shape != shape:
+            raise self._refuse(f"a {class_name(kind)} cannot be made in another shape")
+        return Pair(wanted, made)
+
+    def _some_rows(self, kind: Any, record: Any, context: Any) -> Any:
+        """The subclass's own slice of a blank one, which shows what depends on the rows."""
+        inner = {field: self._empty(stored) for field, stored in _inner(record).items()}
+        blank = kind.__tensor_unflatten__(inner, context, record[SHAPE], record[STRIDE])
+        for rows in range(1, min(len(blank), _MAX_BLOCK)):
+            try:
+                if type(some := torch.ops.aten.slice.Tensor(blank, 0, 0, rows)) is kind:
+                    return some
+            except Exception:  # it cannot be cut there
+                continue
+        raise self._refuse(f"a {kind.__name__} cannot be sliced")
+
+    def _share(self, stored: StoredTensor, of_rows: int, rows: int) -> int:
+        """How much of an inner tensor goes with so many rows."""
+        share, rest = divmod(len(stored) * rows, of_rows)
+        if rest:
+            raise self._refuse("this rank's would cut through a block")
+        return share
+
+    def _want(self, inner: Any, stored: StoredTensor, rows: range, span: range | None) -> Held:
+        """What a stored shard with the rows `span` adds to an inner tensor of ours."""
+        place, offset = inner.detach(), [0] * inner.ndim
+        if span:
+            first, end = max(rows.start, span.start), min(rows.stop, span.stop)
+            offset[0], at, count = (
+                self._share(stored, len(span), size)
+                for size in (first - span.start, first - rows.start, end - first)
+            )
+            place = place[at : at + count]
+        parts = [Box(place, tuple(offset))]
+        return Held(inner, stored.dtype, stored.shape, list(parts), role=self.within.role)
