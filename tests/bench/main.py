@@ -15,6 +15,7 @@ import support.package  # noqa: E402, F401, I001
 import commands  # noqa: E402
 import llama  # noqa: E402
 import ranks  # noqa: E402
+import replicas  # noqa: E402
 import scaling  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed.checkpoint as dcp  # noqa: E402
@@ -23,7 +24,7 @@ from timing import heading  # noqa: E402
 
 import fsdp_ckpt  # noqa: E402
 
-PARTS = ("commands", "trainer", "zstd", "scaling", "huge")
+PARTS = ("commands", "trainer", "replicas", "zstd", "scaling", "huge")
 
 
 def make_inputs(place):
@@ -107,6 +108,8 @@ def main():
             for name in ("dcp", "rows", "columns"):
                 shutil.move(tmpfs / name, disk / name)
             compare(disk, True, parts, options.runs)
+        if "replicas" in parts:
+            replicas.compare(commands.emptied(tmpfs), runs=options.runs)
         if "scaling" in parts:
             scaling.tenfold(commands.emptied(tmpfs), options.runs)
         if "huge" in parts:

@@ -96,6 +96,7 @@ def loads(state, place, runs):
 def stalls(state, place, runs):
     """The time in the call that starts a save, after a first one that allocates."""
     out, live = place / "out", llama.trainer(state)
+    group = dist.new_group()  # or the collectives of DCP's thread would mingle with ours
 
     def stall(start, *arguments, **options):
         seconds, pending = together(start, *arguments, **options)
@@ -108,7 +109,9 @@ def stalls(state, place, runs):
         return stall(fsdp_ckpt.async_save, out, live, lazy=lazy)
 
     rivals = {
-        "dcp.async_save": lambda: stall(dcp.async_save, state, checkpoint_id=out),
+        "dcp.async_save": lambda: stall(
+            dcp.async_save, state, checkpoint_id=out, process_group=group
+        ),
         "async_save": lambda: repeated(False),
         "async_save, lazy": lambda: repeated(True),
     }
