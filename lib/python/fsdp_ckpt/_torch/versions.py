@@ -4,7 +4,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +17,22 @@ _SAMPLE_SECONDS = 0.01
 _SAMPLES_ASLEEP = 25
 
 
-def _with_inner(tensor: Any) -> Iterator[torch.Tensor]:
-    if not isinstance(tensor, torch.Tensor):
-        return
-    yield tensor
+def _with_inner(tensor: Any) -> list[Any]:
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        return [tensor]
     if isinstance(tensor, DTensor):
-        yield from _with_inner(tensor._local_tensor)
-    elif hasattr(tensor, "__tensor_flatten__"):
-        for field in tensor.__tensor_flatten__()[0]:
-            yield from _with_inner(getattr(tensor, field))
+        return [tensor, *_with_inner(tensor._local_tensor)]
+    if not isinstance(tensor, torch.Tensor):
+        return []
+    fields = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [tensor, *(inner for field in fields for inner in _with_inner(getattr(tensor, field)))]
 
 
 def _counted(held: Held) -> list[Any]:
     """What the trainer may write through. Each has a counter of its own, which views share."""
-    tensors = [part.array for part in held.parts]
-    tensors += _with_inner(held.origin)
-    tensors += _with_inner(getattr(held, "outer", None))
+    tensors = _with_inner(held.origin) or [part.array for part in held.parts]
+    if (outer := getattr(held, "outer", None)) is not None:
+        tensors += _with_inner(outer)
     if isinstance(held.origin, Slice):
         member = held.origin.member
         flat = member.unit.param
