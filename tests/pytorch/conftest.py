@@ -1,6 +1,7 @@
 import contextlib
 
 import torch
+import torch.distributed as dist
 
 import support.package  # noqa: F401
 
@@ -25,3 +26,11 @@ if torch.__version__ < "2.7":
             original(result, params, group)
 
     _fsdp_param_group.foreach_all_gather_copy_out = copy_out
+
+    # Its gloo cannot average, as HSDP asks it to.
+    def all_reduce(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False, real=dist.all_reduce):
+        if op != dist.ReduceOp.AVG:
+            return real(tensor, op, group, async_op)
+        return real(tensor.div_(dist.get_world_size(group)), dist.ReduceOp.SUM, group, async_op)
+
+    dist.all_reduce = all_reduce
