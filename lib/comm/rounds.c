@@ -192,6 +192,8 @@ fsdp_status fsdp_collect(fsdp_group *group, fsdp_status mine, const fsdp_buf *pa
         group->comm->round++;
     if (group->rank == 0 || !group->comm)
         return collect_at_root(group, mine, payload, take, context);
+    if (group->comm->lost[0] != FSDP_OK && mine != FSDP_OK)
+        return mine; /* which may say how we lost it */
     if (group->comm->lost[0] != FSDP_OK)
         return fsdp_fail(&group->err, FSDP_ERR_COMM,
                          "this comm lost touch with rank 0 in an earlier call");
