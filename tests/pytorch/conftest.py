@@ -12,8 +12,8 @@ if torch.__version__ < "2.7":
     from torch.distributed._shard.sharded_tensor import ShardedTensor
     from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
-    # Its FSDP2 trains only on GPUs, for want of two methods that do nothing on a CPU.
-    torch.cpu.Stream.record_event = lambda stream: None
+    # Its FSDP2 trains only on GPUs, for want of two methods that need do nothing on a CPU.
+    torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
     torch.cpu.Stream.wait_event = lambda stream, event: None
     # Its get_state_dict(), our reference, fails where a rank has no part of an FSDP1 parameter.
     ShardedTensor.is_meta = False

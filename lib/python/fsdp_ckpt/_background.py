@@ -49,9 +49,9 @@ class Pending:
         self._owner, self._trainer = os.getpid(), threading.current_thread()
         self._unhook: Callable[[], None] = lambda: None
         if guard.versions:
-            from ._torch import optimizers
+            from ._torch.versions import before_every_step
 
-            self._unhook = optimizers.before_every_step(self.wait_staged)
+            self._unhook = before_every_step(self.wait_staged)
         _UNHEARD.append(self)
 
     def wait_staged(self) -> None:

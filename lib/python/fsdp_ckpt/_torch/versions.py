@@ -4,17 +4,26 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._tree import Held, leaves
 from .flat import Slice
 
 _SAMPLE_SECONDS = 0.01
 _SAMPLES_ASLEEP = 25
+
+
+def before_every_step(action: Callable[[], None]) -> Callable[[], None]:
+    """Of any optimizer, since one outside the state may update a model in it. Gives the undo."""
+    hook = torch.compiler.disable(lambda *step: action())
+    handle = register_optimizer_step_pre_hook(hook)
+    return lambda: handle.remove()
 
 
 def _with_inner(tensor: Any) -> list[Any]:
@@ -31,8 +40,6 @@ def _with_inner(tensor: Any) -> list[Any]:
 def _counted(held: Held) -> list[Any]:
     """What the trainer may write through. Each has a counter of its own, which views share."""
     tensors = _with_inner(held.origin) or [part.array for part in held.parts]
-    if (outer := getattr(held, "outer", None)) is not None:
-        tensors += _with_inner(outer)
     if isinstance(held.origin, Slice):
         member = held.origin.member
         flat = member.unit.param
