@@ -2,14 +2,17 @@
 
 import copy
 import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from models import WRAPS, assert_exact, build, reference, stored, train
 from ranks import run
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 import fsdp_ckpt
 
@@ -88,6 +91,80 @@ def test_a_write_on_one_rank_fails_the_save_on_all_and_is_named():
                 assert not Path("ckpt/manifest.json").exists()
 
     run(2, ranks)
+
+
+@pytest.mark.parametrize("compress", [None, "zstd"])
+def test_a_write_after_large_replicas_were_compared_is_seen(compress):
+    def ranks(rank):
+        torch.manual_seed(0)
+        state, opened = trainer(), threading.Event()
+        pending = start(state, opened, compress=compress)
+        time.sleep(0.2)
+        state["model"].weight.detach().add_(1)
+        dist.barrier()
+        opened.set()
+        with pytest.raises(fsdp_ckpt.CancelledError, match="'model.weight' changed in place"):
+            pending.result()
+
+    run(2, ranks)
+
+
+class Wrapper(torch.Tensor):
+    """As float8 training's weights are. It and its inner tensor each have a counter."""
+
+    def __new__(cls, inner):
+        self = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        self.inner = inner
+        return self
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors, context, shape, stride):
+        return Wrapper(tensors["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments, options=None):
+        result = function(*tree_map_only(cls, lambda t: t.inner, arguments), **(options or {}))
+        return tree_map_only(torch.Tensor, cls, result)
+
+
+@pytest.mark.parametrize("write", [lambda t: t.add_(1), lambda t: t.inner.add_(1)])
+def test_a_write_to_a_subclass_or_to_its_inner_tensor_is_seen(write):
+    state, opened = trainer(), threading.Event()
+    state["model"].weight = nn.Parameter(Wrapper(torch.zeros(600, 600)))
+    state["optim"] = torch.optim.SGD(state["model"].parameters())
+    pending = start(state, opened)
+    with torch.no_grad():
+        write(state["model"].weight)
+    opened.set()
+    with pytest.raises(fsdp_ckpt.CancelledError, match="'model.weight' changed in place"):
+        pending.result()
+
+
+def test_a_wrapped_optimizer_s_step_waits_too():
+    class Wrapped:
+        def __init__(self, optimizer):
+            self.optimizer, self.step = optimizer, optimizer.step
+
+        def state_dict(self):
+            return self.optimizer.state_dict()
+
+        def load_state_dict(self, state): ...
+
+    state, opened = trainer(), threading.Event()
+    state["optim"] = Wrapped(state["optim"])
+    state["model"](torch.ones(600)).sum().backward()
+    state["optim"].step()
+    weight = state["model"].weight
+    expected = weight.detach().clone(), state["optim"].optimizer.state[weight]["exp_avg"].clone()
+    pending = start(state, opened)
+    threading.Timer(0.1, opened.set).start()
+    state["optim"].step()
+    pending.result()
+    assert torch.equal(stored("ckpt")["model.weight"], expected[0])
+    assert torch.equal(stored("ckpt")["optim.state.weight.exp_avg"], expected[1])
 
 
 def test_a_write_that_outlasts_the_save_is_seen():
