@@ -141,4 +141,4 @@ def test_a_subgroup_saves_alone_and_differing_replicas_are_reported():
         dist.barrier()
 
     run(3, ranks)
-    assert stored("ckpt") == {"w": 1, "mine": [1, 2]}
+    assert [copy[...] for copy in stored("ckpt")["w"]] == stored("ckpt")["mine"] == [1, 2]
