@@ -37,7 +37,7 @@ static int by_box(const void *left, const void *right, void *layout)
     return order != 0 ? order : fsdp_order(a, b);
 }
 
-/* Both lists of a place have records that start with a rank. */
+/* The lists of a place have records that start with a rank. */
 static int by_rank(const void *a, const void *b)
 {
     return fsdp_order(*(const size_t *)a, *(const size_t *)b);
@@ -162,6 +162,7 @@ static fsdp_status keep_distinct(fsdp_node **out, shards *s, const fsdp_place *p
                                  fsdp_error *err)
 {
     const fsdp_rank_pieces *given = (const fsdp_rank_pieces *)place->shards.data;
+    const fsdp_holders *holders = (*out)->holders;
     fsdp_buf replicas = {0};
     size_t count = 0;
     fsdp_status st;
@@ -184,10 +185,11 @@ static fsdp_status keep_distinct(fsdp_node **out, shards *s, const fsdp_place *p
                                                      .replicas = (fsdp_replica *)replicas.data,
                                                      .replica_count = count,
                                                      .world_size = s->f->world_size,
-                                                     .holders = (*out)->holders,
                                                      .make = make_copy,
                                                      .context = s},
                                     err);
+    if (st == FSDP_OK)
+        st = fsdp_node_made(out, fsdp_copies_held_by(s->f->arena, *out, holders), err);
     if (st == FSDP_OK)
         name_copies(s->f, *out);
     fsdp_buf_free(&replicas);
@@ -239,30 +241,92 @@ static fsdp_status finish_sharded(fsdp_node **out, finisher *f, fsdp_place *plac
     return join_shards(out, f, place, err);
 }
 
-/* A rank that saved nothing there gets an empty dict. The copies are in order. */
+static fsdp_place *child_at(const fsdp_place *place, size_t index)
+{
+    return place->children->items.values[index]->variable;
+}
+
+/* That rank's record in a sorted list of a place, or NULL. */
+static const void *record_of(size_t rank, const fsdp_buf *list, size_t record_size)
+{
+    return list->size > 0
+               ? bsearch(&rank, list->data, list->size / record_size, record_size, by_rank)
+               : NULL;
+}
+
+/* What that rank saved there; NULL if nothing. */
+static fsdp_status own_tree(fsdp_node **out, finisher *f, const fsdp_place *place, size_t rank,
+                            fsdp_error *err)
+{
+    const fsdp_rank_copy *copy = record_of(rank, &place->copies, sizeof *copy);
+    const fsdp_rank_container *container = record_of(rank, &place->containers, sizeof *container);
+    fsdp_status st;
+
+    *out = copy ? copy->node : NULL;
+    if (copy && copy->node->type == FSDP_NODE_TENSOR) {
+        copy->node->tensor->info.placement = FSDP_PER_RANK;
+        return fsdp_clone_tensor(out, f->arena, copy->node->tensor, err);
+    }
+    if (!container)
+        return FSDP_OK;
+    st = fsdp_node_made(out, fsdp_node_new(f->arena, container->type), err);
+    for (size_t i = 0; st == FSDP_OK && i < place->children->items.count; i++) {
+        fsdp_node *key = container->type == FSDP_NODE_DICT ? place->children->items.keys[i] : NULL;
+        fsdp_node *child;
+
+        st = own_tree(&child, f, child_at(place, i), rank, err);
+        if (st == FSDP_OK && child && !fsdp_node_add(f->arena, *out, key, child))
+            st = fsdp_fail_memory(err);
+    }
+    return st;
+}
+
+/* Sorts the lists under a place. False if anything there is sharded or unreadable. */
+static bool prepare_per_rank(fsdp_place *place)
+{
+    bool is_plain = !place->sharded && !place->refusal;
+
+    if (place->copies.size > 0)
+        qsort(place->copies.data, fsdp_copy_count(place), sizeof(fsdp_rank_copy), by_rank);
+    if (place->containers.size > 0)
+        qsort(place->containers.data, place->containers.size / sizeof(fsdp_rank_container),
+              sizeof(fsdp_rank_container), by_rank);
+    for (size_t i = 0; is_plain && i < fsdp_node_count(place->children); i++)
+        is_plain = prepare_per_rank(child_at(place, i));
+    return is_plain;
+}
+
+/* A rank that saved nothing there gets an empty dict. The lists are sorted. */
 static fsdp_status keep_per_rank(fsdp_node **out, finisher *f, const fsdp_place *place,
                                  fsdp_error *err)
 {
     fsdp_status st = fsdp_node_made(out, fsdp_node_new(f->arena, FSDP_NODE_PER_RANK), err);
 
-    for (size_t rank = 0, next = 0; st == FSDP_OK && rank < f->world_size; rank++) {
-        bool has_copy = next < fsdp_copy_count(place) && fsdp_copy_at(place, next)->rank == rank;
-        fsdp_node *node =
-            has_copy ? fsdp_copy_at(place, next++)->node : fsdp_node_new(f->arena, FSDP_NODE_DICT);
+    for (size_t rank = 0; st == FSDP_OK && rank < f->world_size; rank++) {
+        fsdp_node *own;
 
-        if (has_copy && node->type == FSDP_NODE_TENSOR) {
-            node->tensor->info.placement = FSDP_PER_RANK;
-            st = fsdp_clone_tensor(&node, f->arena, node->tensor, err);
-        }
+        st = own_tree(&own, f, place, rank, err);
         if (st == FSDP_OK &&
-            (!fsdp_node_add(f->arena, *out, NULL, node) ||
-             (has_copy && !fsdp_holders_add(&(*out)->holders, f->arena,
-                                            (fsdp_rank_range){rank, 1, FSDP_HELD_WHOLE}))))
+            (!fsdp_node_add(f->arena, *out, NULL,
+                            own ? own : fsdp_node_new(f->arena, FSDP_NODE_DICT)) ||
+             (own && !fsdp_holders_add(&(*out)->holders, f->arena,
+                                       (fsdp_rank_range){rank, 1, FSDP_HELD_WHOLE}))))
             st = fsdp_fail_memory(err);
     }
     if (st == FSDP_OK && (*out)->holders)
         name_copies(f, *out);
     return st;
+}
+
+/* Whether the ranks have a container and a leaf there, or sequences of different forms. */
+static bool forms_differ(const fsdp_place *place)
+{
+    const fsdp_rank_container *all = (const fsdp_rank_container *)place->containers.data;
+
+    for (size_t i = 1; i < place->containers.size / sizeof *all; i++)
+        if (all[i].type != all->type || (all->type != FSDP_NODE_DICT && all[i].count != all->count))
+            return true;
+    return place->children && fsdp_copy_count(place) > 0;
 }
 
 static fsdp_status finish_copies(fsdp_node **out, finisher *f, fsdp_place *place, fsdp_error *err)
@@ -279,11 +343,6 @@ static fsdp_status finish_copies(fsdp_node **out, finisher *f, fsdp_place *place
     if ((*out)->type == FSDP_NODE_TENSOR)
         (*out)->tensor->info.placement = FSDP_UNRECORDED;
     return FSDP_OK;
-}
-
-static fsdp_place *child_at(const fsdp_place *place, size_t index)
-{
-    return place->children->items.values[index]->variable;
 }
 
 /* What a rank with nothing to save may put where another has a container. */
@@ -321,7 +380,9 @@ static fsdp_status finish(fsdp_node **out, finisher *f, fsdp_place *place, fsdp_
     fsdp_status st = FSDP_OK;
     fsdp_error cause;
 
-    if (!place->refusal)
+    if (forms_differ(place) && prepare_per_rank(place))
+        st = keep_per_rank(out, f, place, &cause);
+    else if (!place->refusal)
         st = place->children  ? finish_container(out, f, place, &cause)
              : place->sharded ? finish_sharded(out, f, place, &cause)
                               : finish_copies(out, f, place, &cause);
@@ -349,6 +410,8 @@ fsdp_status fsdp_join_finish(fsdp_join *join, size_t world_size, bool record_sha
     st = finish_container(&catalog->root, &f, join->root, err);
     if (st == FSDP_OK)
         st = fsdp_buf_check(&f.name, err);
+    if (st == FSDP_OK)
+        fsdp_mark_numpy_rngs(catalog->root);
     fsdp_buf_free(&f.name);
     return st;
 }

@@ -201,6 +201,10 @@ static fsdp_status add_children(fsdp_join *join, fsdp_place *place, size_t rank,
 {
     fsdp_status st = make_container(join, place, node->type) ? FSDP_OK : fsdp_fail_memory(err);
 
+    fsdp_buf_add(&place->containers, &(fsdp_rank_container){rank, node->items.count, node->type},
+                 sizeof(fsdp_rank_container));
+    if (place->containers.failed)
+        st = fsdp_fail_memory(err);
     for (size_t i = 0; st == FSDP_OK && i < node->items.count; i++) {
         fsdp_node position = {.type = FSDP_NODE_INT, .integer = (int64_t)i};
         fsdp_place *child =
@@ -233,6 +237,7 @@ void fsdp_join_free(fsdp_join *join)
 {
     for (fsdp_place *place = join->places; place; place = place->next) {
         fsdp_piece_list_free(&place->pieces);
+        fsdp_buf_free(&place->containers);
         fsdp_buf_free(&place->shards);
         fsdp_buf_free(&place->copies);
     }

@@ -14,11 +14,17 @@ typedef struct fsdp_rank_pieces {
     size_t rank, first, count;
 } fsdp_rank_pieces;
 
+typedef struct fsdp_rank_container {
+    size_t rank, count;
+    fsdp_node_type type;
+} fsdp_rank_container;
+
 typedef struct fsdp_place {
     fsdp_node *refusal; /* why it is unreadable */
 
     fsdp_node_type type; /* of a container */
     fsdp_node *children; /* a dict, by key or position, of ints whose `variable` is a place */
+    fsdp_buf containers; /* of fsdp_rank_container */
 
     fsdp_tensor *sharded; /* as yet without its pieces */
     fsdp_piece_list pieces;

@@ -7,6 +7,9 @@ typedef struct {
     fsdp_arena *arena;
     const size_t *rank; /* NULL for the lowest */
     size_t world_size;
+    /* Where `rank` held some of a copy: how many replicas it was one of, and which. */
+    size_t replicas, replica;
+    bool is_ambiguous;
 } chooser;
 
 /* Makes a copy an ordinary subtree. With `holders`, its leaves are `marked` as standing in. */
@@ -31,22 +34,55 @@ static bool detach(fsdp_node **node, fsdp_arena *arena, fsdp_holders *holders)
     return true;
 }
 
+static bool holds_elements(const fsdp_holders *holders, size_t rank)
+{
+    uint64_t held = fsdp_held_by(holders, rank);
+
+    return held != FSDP_HELD_ABSENT && held != FSDP_HELD_EMPTY;
+}
+
+/* Learns the chosen rank's replica group from the parameters and optimizer state that it held. */
+static void find_group(chooser *c, const fsdp_node *node)
+{
+    size_t replica, replicas;
+
+    if (!fsdp_has_copies(node)) {
+        for (size_t i = 0; i < fsdp_node_count(node); i++)
+            find_group(c, fsdp_node_child(node, i));
+    } else if (fsdp_role_needs_all_copies(node->holders->role) &&
+               holds_elements(node->holders, *c->rank)) {
+        replicas = fsdp_count_replicas(&replica, node->holders, *c->rank);
+        if (replicas == 1)
+            return;
+        c->is_ambiguous |= c->replicas > 0 && (replicas != c->replicas || replica != c->replica);
+        c->replicas = replicas;
+        c->replica = replica;
+    }
+}
+
+/* SIZE_MAX if the chosen rank held none of it, and no rank is known to be of its group. */
+static size_t rank_for(const chooser *c, const fsdp_holders *holders)
+{
+    size_t replicas, rank;
+
+    if (!c->rank)
+        return fsdp_lowest_holder(holders);
+    if (holds_elements(holders, *c->rank))
+        return *c->rank;
+    rank = fsdp_find_replica(holders, c->replica, &replicas);
+    return !c->is_ambiguous && replicas == c->replicas ? rank : SIZE_MAX;
+}
+
 static fsdp_status choose_copy(fsdp_node **node, const chooser *c, fsdp_error *err)
 {
     fsdp_holders *holders = (*node)->holders;
-    size_t rank = c->rank ? *c->rank : fsdp_lowest_holder(holders);
-    uint64_t held = fsdp_held_by(holders, rank);
+    size_t rank = rank_for(c, holders);
 
-    if (rank >= holders->world_size)
+    if (c->rank && *c->rank >= holders->world_size)
         return fsdp_fail(err, FSDP_ERR_ARGUMENT,
-                         "cannot take the copies of rank %zu: ranks 0 to %zu saved them", rank,
+                         "cannot take the copies of rank %zu: ranks 0 to %zu saved them", *c->rank,
                          holders->world_size - 1);
-    if (c->rank && (held == FSDP_HELD_ABSENT || held == FSDP_HELD_EMPTY)) {
-        if (fsdp_role_needs_all_copies(holders->role))
-            holders->role = FSDP_ROLE_BUFFER;
-        return FSDP_OK;
-    }
-    if (holders->world_size == c->world_size)
+    if (rank == SIZE_MAX || holders->world_size == c->world_size)
         return FSDP_OK;
     *node = (*node)->items.values[rank];
     return detach(node, c->arena, c->rank ? NULL : holders) ? FSDP_OK : fsdp_fail_memory(err);
@@ -89,7 +125,10 @@ static fsdp_status choose(fsdp_catalog *catalog, chooser c, fsdp_error *err)
 
 fsdp_status fsdp_take_rank(fsdp_catalog *catalog, size_t rank, fsdp_error *err)
 {
-    return choose(catalog, (chooser){.arena = &catalog->arena, .rank = &rank}, err);
+    chooser c = {.arena = &catalog->arena, .rank = &rank};
+
+    find_group(&c, catalog->root);
+    return choose(catalog, c, err);
 }
 
 fsdp_status fsdp_take_lowest(fsdp_catalog *catalog, size_t world_size, fsdp_error *err)

@@ -14,8 +14,9 @@ static inline bool fsdp_has_copies(const fsdp_node *node)
            !fsdp_role_stays_with_rank(node->holders->role);
 }
 
-/* Replaces them by the copy of `rank`. Where that rank had none, as on another pipeline stage, the
- * lowest rank's may then stand in, as a buffer's does. The catalog needs indexing afterwards. */
+/* Replaces them by the copy of `rank`. Where that rank held none of a tensor, as on another
+ * pipeline stage, it is the copy of its replica group; if that is not known, the copies stay. The
+ * catalog needs indexing afterwards. */
 fsdp_status fsdp_take_rank(fsdp_catalog *catalog, size_t rank, fsdp_error *err);
 
 /* For an output: replaces them by the lowest rank's copy, unless it is for as many ranks as saved

@@ -82,10 +82,6 @@ static fsdp_status add_rank(fsdp_node *node, size_t *next, fsdp_arena *arena, so
     fsdp_tensor *copy;
     fsdp_status st;
 
-    if (fsdp_held_by(given->holders, rank) == FSDP_HELD_ABSENT)
-        return fsdp_node_add(arena, node, NULL, fsdp_node_new(arena, FSDP_NODE_DICT))
-                   ? FSDP_OK
-                   : fsdp_fail_memory(err);
     for (; *next < given->replica_count && given->replicas[*next].rank == rank; ++*next) {
         fsdp_box box = fsdp_layout_box(given->tensor->layout, given->replicas[*next].piece);
 
@@ -114,4 +110,26 @@ fsdp_status fsdp_distinct_copies(fsdp_node **out, fsdp_arena *arena, const fsdp_
         (*out)->holders->world_size = given->world_size;
     fsdp_interner_free(&s.contents);
     return st;
+}
+
+fsdp_node *fsdp_copies_held_by(fsdp_arena *arena, const fsdp_node *copies,
+                               const fsdp_holders *holders)
+{
+    fsdp_node *node = fsdp_node_new(arena, FSDP_NODE_PER_RANK);
+
+    for (size_t rank = 0; node && rank < copies->items.count; rank++) {
+        fsdp_rank_range own = {rank, 1, fsdp_held_by(copies->holders, rank)};
+        bool is_holder = fsdp_held_by(holders, rank) != FSDP_HELD_ABSENT;
+
+        if (!fsdp_node_add(arena, node, NULL,
+                           is_holder ? copies->items.values[rank]
+                                     : fsdp_node_new(arena, FSDP_NODE_DICT)) ||
+            (is_holder && !fsdp_holders_add(&node->holders, arena, own)))
+            return NULL;
+    }
+    if (!node || !node->holders)
+        return NULL;
+    node->holders->world_size = copies->items.count;
+    node->holders->role = fsdp_node_role(copies);
+    return node;
 }

@@ -17,7 +17,6 @@ typedef struct fsdp_distinct {
     const fsdp_tensor *tensor;
     const fsdp_replica *replicas; /* in the order of their ranks */
     size_t replica_count, world_size;
-    const fsdp_holders *holders; /* the ranks that have the tensor, even if none of its pieces */
 
     /* Makes a copy from the replicas with these indices, one for each piece. */
     fsdp_status (*make)(fsdp_tensor **out, const struct fsdp_distinct *self, const size_t *chosen,
@@ -25,8 +24,14 @@ typedef struct fsdp_distinct {
     void *context;
 } fsdp_distinct;
 
-/* A per-rank node with each rank's copy; equal ones are tied. Its role is for the caller to set. */
+/* A per-rank node with a copy for every rank; equal ones are tied. Its role is for the caller to
+ * set. */
 fsdp_status fsdp_distinct_copies(fsdp_node **out, fsdp_arena *arena, const fsdp_distinct *given,
                                  fsdp_error *err);
+
+/* The same node for one of the tensor's names, which only `holders` have. NULL if memory runs out.
+ */
+fsdp_node *fsdp_copies_held_by(fsdp_arena *arena, const fsdp_node *copies,
+                               const fsdp_holders *holders);
 
 #endif

@@ -64,6 +64,37 @@ bool fsdp_held_by_all(const fsdp_holders *holders)
     return !holders || holders->ranges[0].count == holders->world_size;
 }
 
+size_t fsdp_count_replicas(size_t *before, const fsdp_holders *holders, size_t rank)
+{
+    uint64_t held = fsdp_held_by(holders, rank);
+    size_t count = 0;
+
+    *before = 0;
+    for (const fsdp_rank_range *at = holders->ranges; at < holders->ranges + holders->count; at++) {
+        count += at->held == held ? at->count : 0;
+        if (at->held == held && at->first < rank)
+            *before += fsdp_min(at->count, rank - at->first);
+    }
+    return count;
+}
+
+size_t fsdp_find_replica(const fsdp_holders *holders, size_t index, size_t *count)
+{
+    uint64_t held = FSDP_HELD_EMPTY;
+    size_t rank = SIZE_MAX;
+
+    *count = 0;
+    for (const fsdp_rank_range *at = holders->ranges; at < holders->ranges + holders->count; at++) {
+        held = held == FSDP_HELD_EMPTY ? at->held : held;
+        if (at->held != held || held == FSDP_HELD_EMPTY)
+            continue;
+        if (index >= *count && index - *count < at->count)
+            rank = at->first + index - *count;
+        *count += at->count;
+    }
+    return rank;
+}
+
 void fsdp_box_sum_add(fsdp_box_sum *sum, const fsdp_box *box)
 {
     size_t size = box->ndim * sizeof(uint64_t);

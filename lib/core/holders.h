@@ -31,6 +31,13 @@ uint64_t fsdp_held_by(const fsdp_holders *holders, size_t rank);
 size_t fsdp_lowest_holder(const fsdp_holders *holders);
 bool fsdp_held_by_all(const fsdp_holders *holders);
 
+/* Ranks that held the same are replicas. Counts them, and sets *before to those below `rank`. */
+size_t fsdp_count_replicas(size_t *before, const fsdp_holders *holders, size_t rank);
+
+/* Among the replicas of the first rank that held any element: the one with that index, or SIZE_MAX;
+ * and their count. */
+size_t fsdp_find_replica(const fsdp_holders *holders, size_t index, size_t *count);
+
 /* Adds up boxes, in any order, to what a rank holds. Start from {0}. */
 typedef struct fsdp_box_sum {
     uint64_t crc, elements;

@@ -70,6 +70,11 @@ static bool is_quantized(const fsdp_catalog *catalog, const size_t *codes, fsdp_
     if (seek(catalog, key, name, size, ".quant_state") !=
         seek(catalog, key, name, size, ".quant_state/"))
         return true;
+    /* The Python package stores a tensor subclass as its inner tensors, beside its shape. */
+    for (const char *dot = name; (dot = strchr(dot, '.')); dot++)
+        if (seek(catalog, key, name, (size_t)(dot - name), ".__shape__") !=
+            seek(catalog, key, name, (size_t)(dot - name), ".__shape__/"))
+            return true;
     if (!is_named_as_scale(name))
         return false;
     if (parent == 0)

@@ -109,3 +109,27 @@ fsdp_role fsdp_guess_role(const char *name, const fsdp_node *node)
     fsdp_buf_free(&path);
     return role;
 }
+
+static void mark_rngs(fsdp_node *node, bool is_rng)
+{
+    const fsdp_node *key = fsdp_node_child(node, 1);
+
+    if (node->type == FSDP_NODE_PER_RANK) {
+        if (is_rng && node->holders)
+            node->holders->role = FSDP_ROLE_RNG;
+        return;
+    }
+    /* get_state() gives (name, key, position, has_gauss, gauss), and a Generator a dict. */
+    is_rng |= fsdp_dict_find(node, "bit_generator") ||
+              (node->type == FSDP_NODE_TUPLE && node->items.count == 5 &&
+               (fsdp_node_role(key) == FSDP_ROLE_RNG ||
+                (fsdp_node_tensor(key) &&
+                 is_vector(fsdp_node_tensor(key), FSDP_UINT32, MERSENNE_TWISTER_WORDS))));
+    for (size_t i = 0; i < fsdp_node_count(node); i++)
+        mark_rngs(node->items.values[i], is_rng);
+}
+
+void fsdp_mark_numpy_rngs(fsdp_node *root)
+{
+    mark_rngs(root, false);
+}

@@ -78,7 +78,8 @@ static const char *make_glob(fsdp_buf *out, const char *name, size_t size, bool 
 static bool spares_used(const fsdp_mismatch *m, const char *glob)
 {
     for (size_t i = 0; i < m->stored->entry_count; i++)
-        if (m->used[i] && fsdp_glob_matches(glob, m->stored->entries[i].leaf.name))
+        if ((m->used[i] & FSDP_ENTRY_LOADED) &&
+            fsdp_glob_matches(glob, m->stored->entries[i].leaf.name))
             return false;
     return true;
 }
@@ -124,6 +125,38 @@ static void advise_exclude(fsdp_buf *out, const fsdp_mismatch *m)
     fsdp_buf_free(&globs);
 }
 
+static bool has_prefix(const fsdp_catalog *stored, const char *name, size_t size)
+{
+    size_t at = fsdp_catalog_seek(stored, &(fsdp_leaf){.name = name, .name_size = size});
+
+    return at < stored->entry_count && strncmp(stored->by_name[at]->leaf.name, name, size) == 0;
+}
+
+/* To exclude both sides of a subtree that merely has another key would leave it unloaded. */
+static bool advise_key(fsdp_buf *out, const fsdp_mismatch *m)
+{
+    size_t tries = 0;
+
+    for (const char *ours = NULL;
+         tries < MAX_SUBTREES && (ours = fsdp_next_name(&m->missing, ours)); tries++) {
+        const char *rest = strchr(ours, '.');
+
+        if (rest && has_prefix(m->stored, ours, (size_t)(rest + 1 - ours)))
+            continue;
+        for (const char *theirs = NULL;
+             rest && (theirs = fsdp_next_name(&m->unexpected, theirs));) {
+            const char *their_rest = strchr(theirs, '.');
+
+            if (!their_rest || strcmp(rest, their_rest) != 0)
+                continue;
+            fsdp_buf_printf(out, "what your state calls '%.*s' seems to be '%.*s', so use that key",
+                            (int)(rest - ours), ours, (int)(their_rest - theirs), theirs);
+            return true;
+        }
+    }
+    return false;
+}
+
 static void advise(fsdp_buf *out, const fsdp_mismatch *m)
 {
     const char *outer = m->selection ? m->selection->select : NULL;
@@ -131,7 +164,9 @@ static void advise(fsdp_buf *out, const fsdp_mismatch *m)
     fsdp_buf subtree = {0};
 
     for (size_t i = 0; i < m->stored->entry_count; i++)
-        loads_any |= m->used[i];
+        loads_any |= m->used[i] & FSDP_ENTRY_LOADED;
+    if (loads_any && advise_key(out, m))
+        return;
     if (!m->selection)
         fsdp_buf_text(out, "give both the same names");
     else if (find_subtree(&subtree, m))

@@ -4,11 +4,13 @@
 
 #include "core/catalog.h"
 
+#define FSDP_ENTRY_LOADED 1
+
 typedef struct fsdp_mismatch {
     const fsdp_catalog *stored;
     const char *what;                   /* `stored` is */
     const fsdp_open_options *selection; /* NULL if the call takes none */
-    const char *used;                   /* by stored entry: whether a rank loads it */
+    const char *used;                   /* by stored entry: that bit, if a rank loads it */
     fsdp_buf missing, unexpected;       /* names, each with its NUL */
 } fsdp_mismatch;
 

@@ -11,7 +11,8 @@
 
 /* The bits of a stored entry's byte in `used`. */
 enum {
-    LOADED = 1,
+    LOADED = FSDP_ENTRY_LOADED,
+    SKIPPED = 4,  /* a rank has a place for it, but for its own copy alone */
     STANDS_IN = 2 /* it is the lowest rank's copy, and goes to a rank that cannot have its own */
 };
 
@@ -37,9 +38,28 @@ static uint64_t held_of(const fsdp_entry *own)
  * the parts of one tensor would come from several copies. */
 static bool needs_stand_in(const fsdp_matching *m, const fsdp_entry *own, const fsdp_entry *stored)
 {
-    return fsdp_has_copies(stored->per_rank) &&
-           (is_of_another_world(m, &stored->leaf) ||
-            fsdp_held_by(stored->per_rank->holders, m->rank) != held_of(own));
+    uint64_t held;
+
+    if (!fsdp_has_copies(stored->per_rank))
+        return false;
+    held = held_of(own);
+    return is_of_another_world(m, &stored->leaf) ||
+           (held != FSDP_HELD_EMPTY && held != fsdp_held_by(stored->per_rank->holders, m->rank));
+}
+
+/* Whose copy in a per-rank entry is for us, or SIZE_MAX if none is. */
+static size_t rank_for(const fsdp_matching *m, const fsdp_entry *own, const fsdp_entry *stored)
+{
+    const fsdp_holders *holders = stored->per_rank->holders;
+
+    if (needs_stand_in(m, own, stored))
+        return own->per_rank ? SIZE_MAX : fsdp_lowest_holder(holders);
+    if (is_of_another_world(m, &stored->leaf))
+        return SIZE_MAX;
+    /* Then we hold no element of it, and any copy will do. */
+    if (fsdp_has_copies(stored->per_rank) && fsdp_held_by(holders, m->rank) == FSDP_HELD_ABSENT)
+        return fsdp_lowest_holder(holders);
+    return m->rank;
 }
 
 /* Some formats have only names, so the name decides, and the path only breaks a tie. Sets *skip
@@ -57,13 +77,13 @@ static const fsdp_entry *find(bool *skip, const fsdp_matching *m, const fsdp_ent
 
         if (fsdp_compare_names(&entry->leaf, &wanted) != 0)
             break;
-        if (entry->per_rank != per_rank) {
-            per_rank = entry->per_rank;
-            rank = needs_stand_in(m, own, entry)          ? fsdp_lowest_holder(per_rank->holders)
-                   : is_of_another_world(m, &entry->leaf) ? SIZE_MAX
-                                                          : m->rank;
+        if (entry->per_rank && entry->per_rank != per_rank)
+            rank = rank_for(m, own, entry);
+        per_rank = entry->per_rank;
+        if (per_rank && rank == SIZE_MAX) {
+            m->used.data[entry - m->stored->entries] |= SKIPPED;
+            *skip = true;
         }
-        *skip |= per_rank && rank == SIZE_MAX;
         if (per_rank && entry->leaf.rank != rank)
             continue;
         if (entry->path_hash == own->path_hash)
@@ -265,6 +285,7 @@ static bool is_passed_over(const fsdp_matching *m, const fsdp_entry *entry,
     return fsdp_has_copies(entry->per_rank) &&
            entry->leaf.rank != fsdp_lowest_holder(entry->per_rank->holders) &&
            (is_of_another_world(m, &entry->leaf) ||
+            fsdp_held_by(entry->per_rank->holders, entry->leaf.rank) == FSDP_HELD_EMPTY ||
             (stand_in && stand_in->per_rank == entry->per_rank));
 }
 
@@ -284,7 +305,8 @@ static void list_unexpected(fsdp_buf *names, const fsdp_matching *m)
              fsdp_compare_names(reported, leaf) == 0))
             continue;
         reported = leaf;
-        if (is_of_another_world(m, leaf) && !fsdp_has_copies(entry->per_rank)) {
+        if (is_used_as(m, entry, SKIPPED) ||
+            (is_of_another_world(m, leaf) && !fsdp_has_copies(entry->per_rank))) {
             fsdp_report_add(m->report,
                             (fsdp_finding){.type = FSDP_FOUND_SKIPPED, .name = leaf->name},
                             "skipped '%s', which was saved per rank by %zu ranks, not %zu",

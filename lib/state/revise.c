@@ -107,7 +107,6 @@ static fsdp_status revise_tensor(fsdp_node **out, reviser *r, const fsdp_entry *
                              .replicas = (const fsdp_replica *)replicas->data,
                              .replica_count = replicas->size / sizeof(fsdp_replica),
                              .world_size = r->world_size,
-                             .holders = r->original->entries[r->entry - 1].holders,
                              .make = make_copy,
                              .context = r},
             err);
@@ -118,9 +117,12 @@ static fsdp_status revise_tensor(fsdp_node **out, reviser *r, const fsdp_entry *
 
         st = fsdp_node_made(made, copy ? fsdp_node_new_tensor(r->arena, copy) : NULL, err);
     }
+    if (st != FSDP_OK)
+        return st;
+    if (replicas->size > 0)
+        return fsdp_node_made(out, fsdp_copies_held_by(r->arena, *made, entry->holders), err);
+    st = fsdp_node_made(out, fsdp_arena_copy(r->arena, *made, sizeof **made), err);
     if (st == FSDP_OK)
-        st = fsdp_node_made(out, fsdp_arena_copy(r->arena, *made, sizeof **made), err);
-    if (st == FSDP_OK && replicas->size == 0)
         (*out)->holders = entry->node->holders;
     return st;
 }
@@ -221,6 +223,8 @@ static fsdp_status revise(fsdp_catalog *catalog, reviser *r, fsdp_error *err)
               by_entry);
     if (st == FSDP_OK)
         st = revise_container(&catalog->root, r, r->original->root, err);
+    if (st == FSDP_OK)
+        fsdp_mark_numpy_rngs(catalog->root);
     if (st == FSDP_OK && depth_of(catalog->root) > FSDP_MAX_DEPTH)
         st =
             fsdp_fail(err, FSDP_ERR_UNSUPPORTED,

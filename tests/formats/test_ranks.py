@@ -237,7 +237,8 @@ def test_a_pipeline_stage_has_names_of_its_own(cli):
         2, lambda r: {"w": rows(W, r, 2), f"stage{r}": W + r, "only": {"a": 1} if r else None}
     )
     assert_same(merged(cli), {"w": W, "stage0": W, "stage1": W + 1})
-    assert cli.json("inspect", "ckpt")["values"] == {"only.a": 1}
+    values = [(item["name"], item["value"]) for item in cli.json("inspect", "ckpt")["per_rank"]]
+    assert values == [("only", None), ("only.a", 1)]
 
 
 @pytest.mark.parametrize("case", ["dtensor-w2", "dtensor-tp-2x2", "fairscale-w3"])

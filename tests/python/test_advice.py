@@ -61,3 +61,13 @@ def test_a_load_that_fails_midway_says_what_became_of_the_tensors():
     with pytest.raises(fsdp_ckpt.MismatchError) as caught:
         fsdp_ckpt.load("ckpt", {name: np.zeros(1, int) for name in "abc"})
     assert "overwritten" not in str(caught.value)
+
+
+def test_another_key_is_not_excluded():
+    fsdp_ckpt.save("ckpt", everything(1))
+    state = everything(0)
+    state["optimizer"] = state.pop("optim")
+    with pytest.raises(
+        fsdp_ckpt.MismatchError, match="'optimizer' seems to be 'optim', so use that key$"
+    ):
+        fsdp_ckpt.load("ckpt", state)

@@ -153,6 +153,7 @@ def ordinary_run(seed):
         "loader": Loader(seed if seed < 9 else None),
         "torch": torch.get_rng_state(),
         "python": random.getstate(),
+        "numpy": np.random.RandomState(seed).get_state()[:2] + (seed, 0, 0.0),
         "mine": PerRank(seed),
     }
 
@@ -162,7 +163,7 @@ def assert_run(state, *, shared_from, random_from):
     assert_same(state["model"].state_dict(), shared["model"].state_dict())
     assert state["loader"].state["epoch"] == shared["loader"].state["epoch"]
     assert state["loader"].state["worker"] == shared["loader"].state["worker"]
-    assert_same(state["torch"], own["torch"])
+    assert_same([state["torch"], state["numpy"][1:]], [own["torch"], own["numpy"][1:]])
     assert (state["python"], state["mine"]) == (own["python"], own["mine"])
 
 
@@ -172,7 +173,9 @@ def resume(path, rank, *, gets_own, gets_random):
         warnings.simplefilter("always", CheckpointWarning)
         report = fsdp_ckpt.load(path, state)
     assert_run(state, shared_from=rank * gets_own, random_from=rank if gets_random else 9)
-    assert sorted(report.skipped) == ([] if gets_random else ["mine", "python", "torch"])
+    assert sorted(report.skipped) == (
+        [] if gets_random else ["mine", "numpy.1", "numpy.2", "python", "torch"]
+    )
     if gets_own:
         assert state["loader"].state == Loader(rank).state
     return report, [str(warning.message) for warning in heard]
@@ -219,7 +222,9 @@ def test_our_own_exports_load_strictly(cli):
 
 def whole_of(group):
     torch.manual_seed(group)
-    return nn.Linear(WIDTH, WIDTH + 1)
+    layer = nn.Linear(WIDTH, WIDTH + 1)
+    layer.gain = nn.Parameter(torch.randn(1))  # of which half the ranks hold nothing
+    return layer
 
 
 def hybrid(group):
@@ -243,7 +248,7 @@ def test_replica_groups_that_drifted_apart_are_never_mixed(cli, kind):
         fsdp_ckpt.load("ckpt", fresh)
         assert_same(fresh.weight.to_local(), whole_of(rank // 2).weight.data.chunk(2)[rank % 2])
         across_all = fully_shard(whole_of(9), mesh=init_device_mesh("cpu", (4,)))
-        with pytest.raises(MismatchError, match="'weight', 'bias' that differ.*same layout"):
+        with pytest.raises(MismatchError, match="'weight', 'bias'.* that differ.*same layout"):
             fsdp_ckpt.load("ckpt", across_all)
         fsdp_ckpt.load("ckpt", across_all, take_rank=3)
         assert_same(across_all.weight.full_tensor(), whole_of(1).weight.data)
@@ -298,9 +303,44 @@ def test_pipeline_stages_each_with_copies_that_differ(cli):
             fsdp_ckpt.load("ckpt", stage_of(3 - rank, 9))
 
     ranks.run(4, job)
-    said = cli("merge", "ckpt", "out.pt", "--take-rank", 1).stderr
-    assert "'stage1' differs between the ranks that saved it; rank 2's copy is used" in said
+    cli("merge", "ckpt", "out.pt", "--take-rank", 1)
     assert {name: t.unique().item() for name, t in torch.load("out.pt").items()} == {
         "stage0": 1,
-        "stage1": 2,
+        "stage1": 3,
     }
+
+
+def test_a_tied_name_that_some_ranks_lack():
+    def state_of(rank, fill):
+        weight = torch.full((WIDTH, WIDTH), float(fill))
+        return {"head": weight} if rank == 1 else {"embed": weight, "head": weight}
+
+    def job(rank):
+        fsdp_ckpt.save("ckpt", state_of(rank, rank))
+        fsdp_ckpt.load("ckpt", fresh := state_of(rank, 9))
+        assert_same(fresh, state_of(rank, rank))
+
+    ranks.run(4, job)
+
+
+@pytest.mark.parametrize("kind", ["native", "a file per rank"])
+def test_lists_and_types_that_differ(kind):
+    def state_of(rank):
+        return {"buffer": [torch.full((2,), rank)] * rank, "worker": {"at": rank} if rank else None}
+
+    def job(rank):
+        save_as(kind, {"loader": state_of(rank)})
+        fsdp_ckpt.load("ckpt", {"loader": (loader := Loader())}, strict=False)
+        assert_same({key: loader.state[key] for key in state_of(rank)}, state_of(rank))
+
+    ranks.run(3, job)
+
+
+def test_an_explicit_per_rank_entry_never_gets_another_ranks_copy():
+    ranks.run(
+        2,
+        lambda rank: save_as("a file per rank", {"n": rank, "t": torch.ones(2) * rank, "step": 1}),
+    )
+    state = {"n": PerRank(9), "t": PerRank(torch.full((2,), 9.0)), "step": 0}
+    assert fsdp_ckpt.load("ckpt", state).skipped == ["n", "t"]
+    assert (state["n"].value, state["t"].value.tolist(), state["step"]) == (9, [9, 9], 1)

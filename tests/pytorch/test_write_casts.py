@@ -91,12 +91,14 @@ def test_counters_and_quantized_weights_keep_their_dtype(cli):
         "optim.state.w.exp_avg.codes": codes,
         "optim.state.w.exp_avg.scale": third,
         "optim.state.w.exp_avg.qmap": third,
+        "nf4.weight.__shape__": codes,
+        "nf4.weight.inner.mean": third,
     }
     cast = dict.fromkeys(["fp8.bias", "norm.weight", "norm.scale", "time.step"], third)
     torch.save({name: tensor.clone() for name, tensor in (kept | cast).items()}, "in.pt")
     said = cli("merge", "in.pt", "out.pt", "--dtype", "bf16").stderr
     assert "step counters keep their dtype" in said
-    assert "weights and their scales keep their dtype, and are not cast to bfloat16: 9" in said
+    assert "weights and their scales keep their dtype, and are not cast to bfloat16: 10" in said
     expected = kept | {name: tensor.bfloat16() for name, tensor in cast.items()}
     for name, tensor in torch.load("out.pt").items():
         assert tensor.dtype == expected[name].dtype, name

@@ -24,7 +24,7 @@ OK = 0
 SAVE_OVERWRITE, SAVE_CHECK_REPLICAS = 1, 2
 LOAD_ALLOW_MISSING, LOAD_ALLOW_UNEXPECTED = 1, 2
 DICT_RANK0_ONLY, DICT_OFFLOAD = 1, 2
-OPEN_CLEAN_NAMES = 2
+OPEN_KEEP_UNREADABLE, OPEN_CLEAN_NAMES = 1, 2
 SAVER_LAZY = 1
 PRUNE_DRY_RUN = 1
 SAVED_NONE, SAVED_SOME, SAVED_ALL = range(3)
@@ -36,6 +36,7 @@ ROLE_PER_RANK = 6
 
 class Node(IntEnum):
     NONE, BOOL, INT, FLOAT, STRING, BYTES, OBJECT, TENSOR, DICT, LIST, TUPLE, PER_RANK = range(12)
+    UNREADABLE = 12
 
 
 _Numbers = POINTER(c_uint64)
@@ -261,6 +262,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "node_role": (c_int, _P),
     "node_saved_by": (c_int, _P, c_size_t, c_size_t),
     "node_tensor": (POINTER(TensorInfo), _P),
+    "node_piece": (c_bool, _P, _P, _P, _P, c_size_t),
     "node_count": (c_size_t, _P),
     "node_child": (_P, _P, c_size_t),
     "node_key": (_P, _P, c_size_t),

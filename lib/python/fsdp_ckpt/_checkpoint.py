@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ._abi import lib
+from ._abi import OPEN_KEEP_UNREADABLE, OpenOptions, lib
 from ._calls import Handle, Path, call, decode, encode_path, numbers
 from ._dtypes import storage_of, widen
 from ._errors import ArgumentError
@@ -27,9 +27,11 @@ if TYPE_CHECKING:
 class Source(Handle):
     """An open fsdp_checkpoint, which one thread at a time may use."""
 
-    def __init__(self, path: Path, selection: Selection) -> None:
+    def __init__(self, path: Path, selection: Selection, keep_unreadable: bool = False) -> None:
         super().__init__(lib.fsdp_close)
-        call(lib.fsdp_open, self.out, encode_path(path), ctypes.byref(selection.options))
+        options = OpenOptions.from_buffer_copy(selection.options)
+        options.flags |= OPEN_KEEP_UNREADABLE * keep_unreadable
+        call(lib.fsdp_open, self.out, encode_path(path), ctypes.byref(options))
         self.lock = threading.Lock()
         info = lib.fsdp_checkpoint_describe(self).contents
         self.format = decode(info.format)

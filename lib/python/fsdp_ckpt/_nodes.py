@@ -25,6 +25,10 @@ class AllRanks(PerRank[Any]):
         return bool(lib.fsdp_node_saved_by(self._node, rank, self.count) != SAVED_NONE)
 
 
+class Unreadable:
+    """An entry that is damaged or unsupported. The library refuses a load that wants it."""
+
+
 def _bytes_of(node: int) -> bytes:
     size = ctypes.c_size_t()
     return ctypes.string_at(lib.fsdp_node_bytes(ctypes.byref(size), node), size.value)
@@ -59,6 +63,7 @@ _VALUES: dict[int, Callable[[int], Any]] = {
     Node.FLOAT: lambda node: _scalar_of(node, lib.fsdp_node_float, ctypes.c_double()),
     Node.STRING: lambda node: decode(_bytes_of(node)),
     Node.BYTES: _bytes_of,
+    Node.UNREADABLE: lambda node: Unreadable(),
     Node.OBJECT: lambda node: Opaque(decode(lib.fsdp_node_class(node)), _bytes_of(node)),
 }
 

@@ -61,6 +61,12 @@ class Stored:
         self._copies |= {leaf: (node, rank) for leaf, _ in leaves(copy, StoredTensor, name)}
         return copy
 
+    def stands_in(self, name: str) -> bool:
+        """Whether anything under that name is another rank's copy."""
+        ours = (self._world_size, self._rank)
+        others = (leaf for leaf, (node, rank) in self._copies.items() if (node.count, rank) != ours)
+        return any(leaf == name or leaf.startswith(f"{name}.") for leaf in others)
+
     def check(self, names: Iterable[str], in_part: Iterable[str] = ()) -> list[Finding]:
         """For a caller that reads these leaves itself, the library's rules for copies that differ.
 
