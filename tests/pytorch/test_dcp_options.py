@@ -328,6 +328,30 @@ def test_an_object_below_the_top_level_comes_back_as_an_object():
     assert state["deep"]["layer"].out_features == 3
 
 
+@dataclasses.dataclass
+class Progress:
+    epoch: int
+    losses: torch.Tensor
+
+
+def test_objects_that_are_only_data_need_no_trust():
+    def make(n):
+        return {
+            "progress": Progress(n, torch.ones(1) * n),
+            "deep": {"generator": torch.Generator().manual_seed(n), "seen": {n}},
+            "dtype": [torch.half, torch.int8][n - 1],
+        }
+
+    for writer, path in [(Writer, "ours"), (dcp.FileSystemWriter, "stock")]:
+        dcp.save(make(1), storage_writer=writer(path))
+        filled, empty = make(2), {}
+        dcp.load(filled, storage_reader=Reader(path))
+        _load_state_dict(empty, Reader(path), planner=_EmptyStateDictLoadPlanner(), no_dist=True)
+        for state in (filled, empty):
+            assert state["deep"].pop("generator").initial_seed() == 1
+            assert state == make(1) | {"deep": {"seen": {1}}}
+
+
 def test_a_checkpoint_is_replaced_only_on_request():
     dcp.save({"step": 1}, storage_writer=Writer("ckpt"))
     with pytest.raises(dcp.CheckpointException, match="Checkpoint already exists.*overwrite"):
@@ -380,3 +404,48 @@ for step in (1, 2):
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=240)
     with fsdp_ckpt.open("step-2") as checkpoint:
         assert (checkpoint.step, checkpoint["w"][:].tolist()) == (2, [2, 2])
+
+
+@pytest.mark.parametrize("kind", ["AdamW8bit", "AdamW4bit"])
+def test_torchao_s_optimizer_states(kind):
+    optim = pytest.importorskip("torchao.optim")
+    make_optimizer = getattr(optim, kind)
+
+    def moments(seed):
+        torch.manual_seed(seed)
+        weight = torch.rand(1024, 2048)
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        state = {"step": seed}
+        for name, tensor in [
+            ("whole", weight),
+            ("rows", distribute_tensor(weight, mesh, [Shard(0)])),
+        ]:
+            state[name] = make_optimizer([torch.nn.Parameter(tensor)])._new_buffer(tensor, True)
+            state[name].copy_(tensor)
+        return state
+
+    def inner(state):
+        held = state["whole"], state["rows"].to_local()
+        return shown([state["step"], *((tensor.codes, tensor.scale) for tensor in held)])
+
+    def ranks(rank):
+        dcp.save(moments(1), storage_writer=Writer("ours"))
+        dcp.save(moments(1), checkpoint_id="stock")
+        with pytest.raises(dcp.CheckpointException, match="'rows'.*trust_pickle"):
+            dcp.load(moments(2), storage_reader=Reader("stock"))
+        state = moments(1)
+        future = dcp.async_save(state, storage_writer=Writer("async"))
+        state["whole"].codes.zero_(), state["rows"].to_local().codes.zero_()
+        future.result()
+        for reader in (Reader("ours"), Reader("async"), Reader("stock", trust_pickle=True)):
+            state = moments(2)
+            dcp.load(state, storage_reader=reader)
+            assert inner(state) == inner(moments(1))
+
+    def resharded(rank):
+        state = moments(2)
+        dcp.load(state, storage_reader=Reader("ours"))
+        assert inner(state) == inner(moments(1))
+
+    run(2, ranks)
+    run(1, resharded)

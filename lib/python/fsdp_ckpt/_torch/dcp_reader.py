@@ -2,7 +2,6 @@
 
 import dataclasses
 import glob
-import io
 import operator
 import os
 import uuid
@@ -23,17 +22,25 @@ from .._checkpoint import Source, StoredTensor
 from .._errors import Error, MismatchError, ReplacedError, UnsupportedError
 from .._load import load
 from .._ranks import ALONE, team_of
+from .._records import is_record
 from .._report import Finding, Report, warn_about
 from .._selection import Selection
 from .._stored import ABSENT, Elsewhere, Stored, unwrap
-from .._tree import items, join, leaves
+from .._tree import Opaque, items, join, leaves
 from . import memory
 from .dcp_metadata import flattened, metadata_of, recorded_by_dcp
 from .dcp_storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of, save_id_of
-from .dcp_values import Given, is_encoded, is_wrapper, pack, pickles_in, revive
+from .dcp_values import Given, has_records, is_composite, pack, pickles_in, revive, saved
+from .tensors import inner_names, local_of
 
 # What a state dict may have where the checkpoint has a tensor, and DCP would have a pickle.
-_VALUES = (np.ndarray, torch.Generator, io.BytesIO, list, int, float, type(None))
+_VALUES = (np.ndarray, list, int, float, type(None))
+
+
+def _is_one_item(stored: Any, own: Any) -> bool:
+    if isinstance(stored, StoredTensor):
+        return isinstance(own, _VALUES)
+    return is_record(stored) or not (isinstance(stored, dict) and isinstance(own, torch.Tensor))
 
 
 def _needs_trust(name: str, what: str) -> UnsupportedError:
@@ -50,12 +57,6 @@ def _skipped(node: Any, name: str) -> list[Finding]:
     return [found for key, child in items(node) for found in _skipped(child, join(name, key))]
 
 
-def _check_cast(box: torch.Tensor, dtype: torch.dtype, name: str) -> None:
-    if box.dtype != dtype and dtype.is_floating_point:
-        if (box.double().isfinite() & ~box.to(dtype).float().isfinite()).any():
-            raise MismatchError(f"'{name}' has a value that {memory.name_of(dtype)} cannot hold")
-
-
 def _read_box(stored: StoredTensor, item: ReadItem, target: torch.Tensor) -> int:
     name, dtype = item.storage_index.fqn, memory.dtype_named(stored.dtype)
     if target.shape != item.lengths:
@@ -66,7 +67,10 @@ def _read_box(stored: StoredTensor, item: ReadItem, target: torch.Tensor) -> int
     if box.numel():
         stored._read_into(box.data_ptr(), item.storage_offsets, item.lengths)
     if not is_direct:
-        _check_cast(box, target.dtype, name)
+        if not memory.fits(box, target.dtype):
+            raise MismatchError(
+                f"'{name}' has a value that {memory.name_of(target.dtype)} cannot hold"
+            )
         target.copy_(box)
     return int(box.nbytes)
 
@@ -96,8 +100,8 @@ class Reader(Storage, StorageReader):
         self._given = Given({})
         self._recorded: meta.Metadata | None = None
         self._entries: dict[str, Any] = {}
-        self._encoded: dict[str, Any] = {}
-        """The state's tensor subclasses that are stored as their inner tensors."""
+        self._records: dict[str, Any] = {}
+        """The state's entries that are stored as records, such as tensor subclasses."""
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
         super().reset(checkpoint_id)
@@ -158,14 +162,12 @@ class Reader(Storage, StorageReader):
         planner = dcp_variable("planner")
         for name in getattr(planner, "state_dict", {}):
             stored, own = self._find(str(name)), self._given.get(name, planner)
-            if isinstance(own, torch.Tensor) and isinstance(stored, dict):
-                if not is_encoded(own):
-                    continue
-                self._encoded[name] = own
-            if stored is ABSENT or (
-                isinstance(stored, StoredTensor) and not isinstance(own, _VALUES)
-            ):
+            if stored is ABSENT or not _is_one_item(stored, own):
                 continue
+            if has_records(stored) or (is_composite(own) and isinstance(stored, Opaque)):
+                # A container is replaced whole, and _EmptyStateDictLoadPlanner has a placeholder.
+                is_replaced = isinstance(own, dict | list | tuple | meta.BytesStorageMetadata)
+                self._records[name] = None if is_replaced else own
             self._entries[name] = stored
             metadata.state_dict_metadata[name] = meta.BytesStorageMetadata()
 
@@ -175,7 +177,11 @@ class Reader(Storage, StorageReader):
         for item in plan.items:
             self._check(item, planner)
         self._check_copies(plan.items)
-        ours = (os.fsdecode(self._needed_path()), self._identity, [*self._encoded])
+        globs = [
+            glob.escape(name) + ("" if isinstance(self._entries[name], Opaque) else ".*")
+            for name in self._records
+        ]
+        ours = (os.fsdecode(self._needed_path()), self._identity, globs)
         return dataclasses.replace(plan, storage_data=ours)
 
     def _check(self, item: ReadItem, planner: Any) -> None:
@@ -197,7 +203,8 @@ class Reader(Storage, StorageReader):
                     f"'{name}' is {stored.dtype} in the checkpoint, but {ours} in the state; to "
                     "convert it, pass cast=True"
                 )
-        if self._recorded and not self.trust_pickle and is_wrapper(own) and all(item.lengths):
+        is_subclass = isinstance(own, torch.Tensor) and inner_names(local_of(own))
+        if is_subclass and self._recorded and not self.trust_pickle and all(item.lengths):
             try:
                 stored.raw(tuple(item.storage_offsets))
             except UnsupportedError as error:
@@ -217,13 +224,13 @@ class Reader(Storage, StorageReader):
         said = [plan.storage_data for plan in plans if plan.storage_data]
         if len({identity for path, identity, _ in said}) > len({path for path, _, _ in said}):
             raise ReplacedError(f"{said[0][0]} was replaced while being read; try again")
-        encoded = sorted({name for _, _, names in said for name in names})
-        return [dataclasses.replace(plan, storage_data=encoded) for plan in plans]
+        globs = sorted({pattern for _, _, patterns in said for pattern in patterns})
+        return [dataclasses.replace(plan, storage_data=globs) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> "Future[None]":
         try:
             if plan.storage_data:
-                self._load_encoded(plan.storage_data)
+                self._load_records(plan.storage_data)
             self._read_items(plan.items, planner)
         finally:
             if self._source:
@@ -232,14 +239,14 @@ class Reader(Storage, StorageReader):
         warn_about(self.report)
         return done(None)
 
-    def _load_encoded(self, names: list[str]) -> None:
-        """Collective. DCP's boxes say nothing of inner tensors."""
+    def _load_records(self, globs: list[str]) -> None:
+        """Collective. DCP's boxes say nothing of their parts."""
         report = load(
             self._needed_path(),
-            self._encoded or {PLANNER_DATA: None},  # an empty state would take everything
+            self._records or {PLANNER_DATA: None},  # an empty state would take everything
             group=ALONE if dcp_variable("no_dist") else dcp_variable("process_group", self.group),
             select=self.select,
-            include=[f"{glob.escape(name)}.*" for name in names],
+            include=globs,
             take_rank=self.take_rank,
             cast=self.cast,
             trust_pickle=self.trust_pickle,
@@ -252,21 +259,21 @@ class Reader(Storage, StorageReader):
             for item in wanted:
                 if item.type != LoadItemType.BYTE_IO:
                     self._read_tensor(item, planner)
-                elif item.storage_index.fqn not in self._encoded:
+                else:
                     self._read_value(item, planner)
         except Error as error:
             raise type(error)(f"{error}. The state's tensors are partly overwritten") from error
 
     def _read_value(self, item: ReadItem, planner: Any) -> None:
         name = item.storage_index.fqn
-        stored, own = (
-            self._entries[name],
-            self._given.get(item.dest_index.fqn, planner),
-        )
-        if not self.trust_pickle and (found := pickles_in(stored, own)):
+        stored, own = self._entries[name], self._given.get(item.dest_index.fqn, planner)
+        if name in self._records:
+            if not isinstance(own, torch.Tensor) or self._records[name] is not own:
+                planner.load_bytes(item, saved(self._records[name]))
+        elif not self.trust_pickle and (found := pickles_in(stored, own)):
             raise _needs_trust(name, found[0].class_name)
-        if not isinstance(stored, Elsewhere):
-            planner.load_bytes(item, pack(stored, own))
+        elif not isinstance(stored, Elsewhere):
+            planner.load_bytes(item, pack(stored, own, self.trust_pickle))
             self.report.values += 1
 
     def _read_tensor(self, item: ReadItem, planner: LoadPlanner) -> None:

@@ -1,8 +1,7 @@
 """DCP's byte items, which are pickles, to and from the values of a checkpoint."""
 
-import copy
+import contextlib
 import io
-import pickle
 import zipfile
 from collections.abc import Mapping
 from typing import Any
@@ -10,86 +9,58 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import _pickles
+from .._builder import pickled
 from .._checkpoint import StoredTensor
 from .._describe import is_stateful
-from .._errors import UnsupportedError
+from .._records import is_record
+from .._restore import _like
 from .._stored import Elsewhere, unwrap
 from .._tree import Opaque, items, join
-from . import tensors
+from . import subclasses
 
 _RAW = "builtins.bytes"
 """The class of the opaque object for a byte item that the planner did not make with torch.save."""
 
 
-def is_wrapper(tensor: Any) -> bool:
-    """Whether a rank's part of it is a tensor subclass with inner tensors."""
-    return hasattr(getattr(tensor, "_local_tensor", tensor), "__tensor_flatten__")
+def is_composite(node: Any) -> bool:
+    return isinstance(node, torch.Tensor) and subclasses.is_composite(node)
 
 
-def is_encoded(tensor: Any) -> bool:
-    """Whether it is such a subclass, and its memory is not just its elements."""
-    try:
-        if is_wrapper(tensor):
-            tensors.plain(getattr(tensor, "_local_tensor", tensor), "")
-    except UnsupportedError:
-        return True
-    return False
+def has_records(stored: Any) -> bool:
+    stored = unwrap(stored)
+    return is_record(stored) or any(has_records(child) for _, child in items(stored))
 
 
-def _pickled(value: Any) -> Opaque:
-    return Opaque(f"{type(value).__module__}.{type(value).__qualname__}", pickle.dumps(value, 2))
-
-
-def _with_objects_whole(value: Any) -> Any:
+def _with_objects_whole(value: Any, name: str) -> Any:
     """Below the top level DCP pickles an object, whether or not it has a state_dict()."""
     if is_stateful(value):
-        return _pickled(value)
+        return pickled(value, name)
     if isinstance(value, Mapping):
-        return {key: _with_objects_whole(child) for key, child in value.items()}
+        return {key: _with_objects_whole(child, name) for key, child in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_with_objects_whole, value))
+        return (list if isinstance(value, list) else tuple)(
+            _with_objects_whole(child, name) for child in value
+        )
     return value
 
 
-def unpack(data: io.BytesIO) -> Any:
+def unpack(data: io.BytesIO, name: str) -> Any:
     """The planner has made the bytes a moment ago, in this process."""
     if zipfile.is_zipfile(data):
         with zipfile.ZipFile(data) as archive:
             is_torch_s = any(name.endswith("/data.pkl") for name in archive.namelist())
         if is_torch_s:
             data.seek(0)
-            return _with_objects_whole(torch.load(data, weights_only=False))
-    return _pickled(data.getvalue())
+            return _with_objects_whole(torch.load(data, weights_only=False), name)
+    return pickled(data.getvalue(), name)
 
 
-class _BufferUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        known = {
-            "BytesIO": io.BytesIO,
-            "encode": lambda text, _: text.encode("latin1"),
-            "bytes": lambda: b"",
-        }
-        if name not in known:
-            raise UnsupportedError(f"a pickled BytesIO names {module}.{name}")
-        return known[name]
+def revive(stored: Any, own: Any, trust_pickle: bool) -> Any:
+    """A checkpoint has plain values and tensors, so the state's own value gives the type.
 
-
-def _like(own: Any, stored: Any, children: dict[Any, Any]) -> Any:
-    """A container of the stored kind, and of our own class if it has one."""
-    if isinstance(stored, dict):
-        made = copy.copy(own) if isinstance(own, dict) else {}
-        made.clear()
-        for key, child in children.items():
-            made[key] = child
-        return made
-    values = type(stored)(children.values())
-    if isinstance(stored, tuple) and len(getattr(own, "_fields", ())) == len(values) > 0:
-        return type(own)(*values)
-    return torch.Size(values) if isinstance(own, torch.Size) else values
-
-
-def revive(stored: Any, own: Any, trust_pickle: bool = True) -> Any:
-    """A checkpoint has plain values and tensors, so the state's own value gives the type."""
+    A pickle that may not run stays an Opaque.
+    """
     stored = unwrap(stored)
     if isinstance(stored, dict | list | tuple):
         ours = dict(items(own))
@@ -97,33 +68,42 @@ def revive(stored: Any, own: Any, trust_pickle: bool = True) -> Any:
         children = {
             k: revive(c, ours.get(k, like_the_last), trust_pickle) for k, c in items(stored)
         }
-        return _like(own, stored, children)
+        return _like(own, children, stored)
     if isinstance(stored, Elsewhere):
         return own
-    if isinstance(stored, Opaque) and stored.class_name == "_io.BytesIO":
-        return _BufferUnpickler(io.BytesIO(stored.data)).load()
     if isinstance(stored, StoredTensor):
         return stored[...] if isinstance(own, np.ndarray) else stored.to_torch()
     if isinstance(own, np.generic) and type(stored) is type(own.item()):
         return np.array(stored)[()] if type(own)(stored).item() != stored else type(own)(stored)
-    return stored.unpickle() if trust_pickle and isinstance(stored, Opaque) else stored
+    if not isinstance(stored, Opaque):
+        return stored
+    if trust_pickle:
+        return stored.unpickle()
+    with contextlib.suppress(_pickles.UntrustedError):
+        return _pickles.read(stored, own)
+    return stored
 
 
 def pickles_in(stored: Any, own: Any) -> list[Opaque]:
-    """Those that pack() would run."""
+    """Those that hold more than data."""
     stored = unwrap(stored)
     if isinstance(stored, Opaque):
-        return [stored] * (stored.class_name != "_io.BytesIO")
+        is_data = stored.class_name != _RAW and revive(stored, own, False) is not stored
+        return [] if is_data else [stored]
     ours = dict(items(own))
     return [found for key, child in items(stored) for found in pickles_in(child, ours.get(key))]
 
 
-def pack(stored: Any, own: Any) -> io.BytesIO:
+def pack(stored: Any, own: Any, trust_pickle: bool) -> io.BytesIO:
     """The planner unpickles what it gets, so it gets only a pickle that we have made, or trust."""
     if isinstance(stored, Opaque) and stored.class_name == _RAW:
         return io.BytesIO(stored.unpickle())
+    return saved(revive(stored, own, trust_pickle))
+
+
+def saved(value: Any) -> io.BytesIO:
     packed = io.BytesIO()
-    torch.save(revive(stored, own), packed)
+    torch.save(value, packed)
     packed.seek(0)
     return packed
 

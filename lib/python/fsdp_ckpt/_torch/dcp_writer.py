@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
+from torch.utils._python_dispatch import transform_subclass
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .._calls import Path
@@ -27,7 +28,7 @@ from .._selection import Selection
 from .._tree import Box, Held
 from . import memory, tensors
 from .dcp_storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of, save_id_of
-from .dcp_values import is_encoded, unpack
+from .dcp_values import is_composite, unpack
 
 
 def _place(tree: Any, path: tuple[Any, ...]) -> Any:
@@ -65,12 +66,12 @@ def _resolve(items: list[WriteItem], planner: SavePlanner, state: dict[str, Any]
     entries: dict[str, Any] = {}
     for item in items:
         name = item.index.fqn
-        if is_encoded(state.get(name)):
+        if is_composite(state.get(name)):
             entries[name] = state[name]
             continue
         data: Any = planner.resolve_data(item)
         if item.tensor_data is None:
-            entries[name] = unpack(data)
+            entries[name] = unpack(data, name)
             continue
         held = Held(None, memory.name_of(data.dtype), tuple(item.tensor_data.size), [])
         held.whole = item.type == WriteItemType.TENSOR
@@ -99,6 +100,22 @@ def _own_planner_data() -> dict[str, Any]:
 
 def _lowest_rank_s(steps: list[int | None]) -> int | None:
     return next((step for step in steps if step is not None), None)
+
+
+class _Passed:
+    """Goes through DCP's stager as it is."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __deepcopy__(self, memo: Any) -> "_Passed":
+        return self
+
+
+def _on_cpu(tensor: torch.Tensor) -> Any:
+    if hasattr(tensor, "__tensor_flatten__"):
+        return transform_subclass(tensor, lambda _, inner: _on_cpu(inner))
+    return tensor.detach().to("cpu", copy=True)
 
 
 class Writer(Storage, StorageWriter, BlockingAsyncStager):
@@ -140,10 +157,17 @@ class Writer(Storage, StorageWriter, BlockingAsyncStager):
         self._local_plan = SavePlan([])
 
     def stage(self, state_dict: dict[str, Any]) -> Any:
-        """torch 2.6 does not copy what is on the CPU already, which tears a background save."""
+        """DCP's stager would dequantise a tensor subclass. That of torch 2.6 also does not copy
+        what is on the CPU already, which tears a background save."""
         live = {id(leaf) for leaf in tree_leaves(state_dict) if isinstance(leaf, torch.Tensor)}
-        staged = super().stage(state_dict)
-        return tree_map(lambda leaf: leaf.detach().clone() if id(leaf) in live else leaf, staged)
+
+        def finish(leaf: Any) -> Any:
+            if isinstance(leaf, _Passed):
+                return _on_cpu(leaf.tensor)
+            return leaf.detach().clone() if id(leaf) in live else leaf
+
+        hidden = tree_map(lambda leaf: _Passed(leaf) if is_composite(leaf) else leaf, state_dict)
+        return tree_map(finish, super().stage(hidden))
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.path, save_id=self.save_id)
