@@ -112,7 +112,9 @@ class _Passed:
         return self
 
 
-def _on_cpu(tensor: torch.Tensor) -> Any:
+def _on_cpu(tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor):  # a DTensor's mesh
+        return tensor
     if hasattr(tensor, "__tensor_flatten__"):
         return transform_subclass(tensor, lambda _, inner: _on_cpu(inner))
     return tensor.detach().to("cpu", copy=True)
