@@ -15,6 +15,7 @@ format_sources += files(
   'repickle.c',
   'store_read.c',
   'stores.c',
+  'subclass.c',
   'tree.c',
   'view.c',
   'write.c',

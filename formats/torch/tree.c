@@ -5,6 +5,7 @@
 #include "formats/torch/numpy.h"
 #include "formats/torch/pieces.h"
 #include "formats/torch/repickle.h"
+#include "formats/torch/subclass.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -306,6 +307,23 @@ static fsdp_status convert_items(fsdp_node **out, converter *c, fsdp_node_type t
     return st;
 }
 
+/* Sets *out to NULL unless it is a subclass with inner tensors. */
+static fsdp_status convert_subclass(fsdp_node **out, converter *c, const fsdp_py *py,
+                                    fsdp_error *err)
+{
+    fsdp_arena scratch = {0};
+    fsdp_py *record;
+    fsdp_status st = fsdp_subclass_record(&record, &scratch, py, err);
+
+    *out = NULL;
+    if (st == FSDP_OK && record)
+        st = spend(c, record->items.count, err);
+    if (st == FSDP_OK && record)
+        st = convert_items(out, c, FSDP_NODE_DICT, record, err);
+    fsdp_arena_free(&scratch);
+    return st;
+}
+
 static fsdp_status convert_other(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err)
 {
     const fsdp_py *dict = fsdp_py_as_dict(py);
@@ -314,8 +332,10 @@ static fsdp_status convert_other(fsdp_node **out, converter *c, fsdp_py *py, fsd
     fsdp_view view;
 
     *out = NULL;
-    if (fsdp_py_is_tensor(py))
-        return convert_tensor(out, c, py, err);
+    if (fsdp_py_is_tensor(py)) {
+        st = convert_subclass(out, c, py, err);
+        return st != FSDP_OK || *out ? st : convert_tensor(out, c, py, err);
+    }
     if (fsdp_py_calls(py, "torch", "Size") && fsdp_py_is(fsdp_py_arg(py, 0), FSDP_PY_TUPLE))
         return convert_items(out, c, FSDP_NODE_TUPLE, fsdp_py_arg(py, 0), err);
     if (py->type == FSDP_PY_LONG && py->text.size <= MAX_INT_SIZE)

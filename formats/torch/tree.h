@@ -14,8 +14,9 @@ typedef struct fsdp_torch_tree {
 } fsdp_torch_tree;
 
 /* Containers, values and dense tensors become what they are; so do NumPy's scalars and arrays. A
- * distributed tensor becomes a sharded one that has only this archive's pieces. Any other tensor
- * becomes an unreadable node, and any other object an opaque one. */
+ * distributed tensor becomes a sharded one that has only this archive's pieces, and a subclass with
+ * inner tensors a dict. Any other tensor becomes an unreadable node, and any other object an opaque
+ * one. */
 fsdp_status fsdp_torch_to_tree(fsdp_node **out, const fsdp_torch_tree *tree,
                                const fsdp_archive *archive, fsdp_error *err);
 

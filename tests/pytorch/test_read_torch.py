@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.testing._internal.two_tensor import TwoTensor
 
 DTYPES = (
     "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 "
@@ -117,7 +118,7 @@ def test_without_crcs_nothing_counts_as_checked_but_ranks_are_compared(cli, with
     assert_holds(cli, "in.pt", tensors)
     report = cli.json("verify", "in.pt")
     assert report["unchecked_bytes"] == report["bytes"]
-    assert "'own': it differs between ranks" in cli.refuses("diff", "ranks", "in.pt")
+    assert "'own' differs between ranks" in cli("diff", "ranks", "in.pt", status=1).stderr
     cli("diff", "ranks", "in.pt", "--exclude", "own")
 
 
@@ -188,3 +189,14 @@ def test_a_directory_of_pytorch_model_bin(cli, indexed):
     assert (info["format"], info["tensors"]["head"]["tied_to"]) == ("hf", "embed")
     save_file({"first": embed}, "model/model.safetensors")
     assert_holds(cli, "model", {"first": embed})
+
+
+def test_a_subclass_with_inner_tensors_is_a_record_of_them(cli):
+    a, b = torch.rand(2, 3), torch.rand(2, 3)
+    torch.save({"two": TwoTensor(a, b)}, "in.pt")
+    assert assert_holds(cli, "in.pt", {"two.a": a, "two.b": b})["values"] == {
+        "two.__record__": f"{TwoTensor.__module__}:TwoTensor",
+        "two.__shape__": [2, 3],
+        "two.__stride__": [3, 1],
+        "two.__dtype__": "float32",
+    }
