@@ -5,28 +5,21 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #define DIGITS "0123456789"
 
-/* Such as "step-500" and "step-1000". Unrelated checkpoints may share a directory too. */
-static bool differ_in_numbers_only(const char *a, const char *b)
-{
-    for (;; a++, b++) {
-        a += strspn(a, DIGITS);
-        b += strspn(b, DIGITS);
-        if (*a != *b || !*a)
-            return *a == *b;
-    }
-}
-
 static bool is_abandoned(const fsdp_found *found, const fsdp_history *history)
 {
     for (const fsdp_found *f = history->entries; f < history->entries + history->count; f++)
-        if (fsdp_abandons(f, found) && differ_in_numbers_only(f->saved.name, found->saved.name))
+        if (fsdp_abandons(f, found) && fsdp_in_one_series(f->saved.name, found->saved.name))
             return true;
-    return false;
+    /* The run resumed from before this snapshot of the weights, which it could not resume from. */
+    return found->is_trainers && !found->saved.has_optimizer && history->latest &&
+           history->latest->saved.has_optimizer && history->latest->saved.has_step &&
+           history->latest->saved.step < found->saved.step;
 }
 
 /* A native save clears an unfinished one of its own kind, but cannot share a directory with DCP. */
@@ -159,8 +152,23 @@ static fsdp_status move_file(const fsdp_found *found, const char *place, fsdp_er
     return st;
 }
 
+/* What it leads to stays where it is. */
+static fsdp_status move_link(const char *path, const char *place, fsdp_error *err)
+{
+    char *target = realpath(path, NULL);
+    fsdp_status st =
+        target && symlink(target, place) == 0
+            ? sync_place(place, err)
+            : fsdp_fail_errno(err, errno, "cannot make %s a link as %s is", place, path);
+
+    free(target);
+    return st == FSDP_OK ? fsdp_os_remove(path, err) : st;
+}
+
 static fsdp_status move_checkpoint(const fsdp_found *found, const char *place, fsdp_error *err)
 {
+    if (found->is_link)
+        return move_link(found->saved.path, place, err);
     if (!found->is_directory)
         return move_file(found, place, err);
     if (found->format == &fsdp_hdf5_format)
@@ -227,7 +235,7 @@ static fsdp_status move(fsdp_report *report, const fsdp_found *found, const char
 
 static bool is_movable(const fsdp_found *found, bool is_directory)
 {
-    return found->saved.format && found->format && !found->is_link &&
+    return found->saved.format && found->format && (!found->is_link || is_unsound(found)) &&
            found->is_directory == is_directory && found->saved.name[0] != '.' &&
            (!is_directory || fsdp_owns_directory(found->format));
 }

@@ -16,6 +16,7 @@
 #define MAX_STEP_DIGITS 18
 #define MAX_ATTEMPTS 3
 #define DAMAGE_ENDING "damaged"
+#define NO_SAVE_ID "0000000000000000"
 
 /* What a directory's files show without being opened. */
 typedef struct {
@@ -67,13 +68,17 @@ bool fsdp_record_damage(const fsdp_checkpoint *checkpoint, const char *cause)
     const fsdp_checkpoint_info *info = &checkpoint->info;
     fsdp_buf path = {0}, text = {0};
     bool is_written = false;
-    struct stat unused;
+    struct stat place, unused;
     int fd;
 
-    if (strcmp(info->format, fsdp_hdf5_format.name) != 0)
+    /* A file that is missing or short shows without a record, and may only be out of reach. */
+    if (!strstr(cause, "checksum") && !strstr(cause, "fingerprint"))
         return false;
-    fsdp_damage_record_path(&path, checkpoint->source.path, info->kind != FSDP_KIND_FULL);
-    fsdp_buf_printf(&text, "%s %s", info->save_id, cause);
+    if (stat(checkpoint->source.path, &place) != 0 ||
+        (S_ISDIR(place.st_mode) && !fsdp_owns_directory(fsdp_format_named(info->format))))
+        return false;
+    fsdp_damage_record_path(&path, checkpoint->source.path, S_ISDIR(place.st_mode));
+    fsdp_buf_printf(&text, "%s %s", info->save_id ? info->save_id : NO_SAVE_ID, cause);
     unlink(fsdp_buf_string(&path));
     if (!text.failed && fsdp_os_open(&fd, &unused, fsdp_buf_string(&path),
                                      O_WRONLY | O_CREAT | O_EXCL, NULL) == FSDP_OK) {
@@ -96,7 +101,8 @@ static fsdp_status check_damage_record(const fsdp_found *found, const contents *
 
     if (stat(record, &info) == 0 && fsdp_nanoseconds(info.st_mtim) >= seen->last_change_ns &&
         fsdp_os_read_part(&text, NULL, record, 0, sizeof err->message, NULL) == FSDP_OK &&
-        strncmp(fsdp_buf_string(&text), found->id.text, FSDP_SAVE_ID_SIZE) == 0)
+        strncmp(fsdp_buf_string(&text), found->id.text[0] ? found->id.text : NO_SAVE_ID,
+                FSDP_SAVE_ID_SIZE) == 0)
         st = fsdp_damaged(err, "%s records that it failed a check:%s", record,
                           text.data + FSDP_SAVE_ID_SIZE);
     fsdp_buf_free(&path);
@@ -109,6 +115,7 @@ static void note_file(fsdp_found *found, contents *seen, const char *name, const
     const fsdp_scheme *native = fsdp_hdf5_format.scheme;
     fsdp_save_id id;
     bool is_data = native->is_data_file(&id, name), is_marker = strcmp(name, native->marker) == 0;
+    bool is_dcps = fsdp_ends_with(name, ".distcp") || fsdp_ends_with(name, ".metadata");
 
     found->saved.bytes += (uint64_t)info->st_size;
     found->is_half_pruned |=
@@ -118,7 +125,7 @@ static void note_file(fsdp_found *found, contents *seen, const char *name, const
         found->commit = *info;
     seen->has_data |= is_data;
     seen->has_uncommitted_marker |= fsdp_is_uncommitted_marker(&id, name, native->marker_prefix);
-    if ((is_data || is_marker) && fsdp_nanoseconds(info->st_ctim) > seen->last_change_ns)
+    if ((is_data || is_marker || is_dcps) && fsdp_nanoseconds(info->st_ctim) > seen->last_change_ns)
         seen->last_change_ns = fsdp_nanoseconds(info->st_ctim);
 }
 
@@ -176,7 +183,7 @@ static fsdp_status read_metadata(fsdp_found *found, const fsdp_buf *index, fsdp_
     found->has_tensors = catalog->tensor_count > 0;
     found->is_trainers = catalog->is_trainers;
     if (catalog->has_step) {
-        saved->has_step = true;
+        saved->has_step = found->records_step = true;
         saved->step = catalog->step;
     }
     if (catalog->commit_time_ns != 0)
@@ -189,6 +196,19 @@ static fsdp_status read_metadata(fsdp_found *found, const fsdp_buf *index, fsdp_
         st = fsdp_catalog_check_readable(catalog, err);
     fsdp_close(checkpoint);
     return st;
+}
+
+/* A file that has lost its beginning leaves nothing to go by but its name. */
+static bool is_wiped(const fsdp_found *found)
+{
+    static const char *const words[] = {"step", "iter", "epoch", "ckpt", "checkpoint"};
+    bool has_word = false;
+
+    if (found->number < 0 || found->is_directory)
+        return false;
+    for (size_t i = 0; i < FSDP_COUNT_OF(words); i++)
+        has_word |= strcasestr(found->saved.name, words[i]) != NULL;
+    return (has_word && !found->format) || found->saved.bytes == 0;
 }
 
 static fsdp_status judge(fsdp_found *found, fsdp_error *why)
@@ -212,7 +232,7 @@ static fsdp_status judge(fsdp_found *found, fsdp_error *why)
     if (st == FSDP_OK)
         st = read_metadata(found, &index, why);
     fsdp_buf_free(&index);
-    if (st == FSDP_OK && found->format == &fsdp_hdf5_format)
+    if (st == FSDP_OK)
         st = check_damage_record(found, &seen, why);
     if (!is_committed && found->is_half_pruned && st != FSDP_ERR_MEMORY && st != FSDP_ERR_IO) {
         found->format = &fsdp_hdf5_format;
@@ -220,10 +240,12 @@ static fsdp_status judge(fsdp_found *found, fsdp_error *why)
     } else if (seen.has_data && !seen.has_uncommitted_marker) {
         is_committed = true; /* invariant 5 of the commit */
     }
-    /* A copy that was cut short at once leaves nothing to go by but the name. */
-    if (!found->is_directory && saved->bytes == 0 && found->number >= 0 && st != FSDP_ERR_IO &&
-        (found->format = fsdp_default_writer(saved->path, false)))
-        st = fsdp_damaged(why, "%s is empty", saved->path);
+    if (st != FSDP_ERR_IO && st != FSDP_ERR_MEMORY && is_wiped(found) &&
+        (found->format = fsdp_default_writer(saved->path, false))) {
+        st = fsdp_damaged(why, "%s is %s", saved->path,
+                          saved->bytes == 0 ? "empty"
+                                            : "named as a checkpoint, but in no known format");
+    }
     if (st == FSDP_ERR_DAMAGED && !is_committed)
         saved->condition = FSDP_INCOMPLETE;
     return st;

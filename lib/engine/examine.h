@@ -15,7 +15,7 @@ typedef struct fsdp_found {
     const fsdp_format *format;
     fsdp_status status; /* that goes with the note of one that is not complete */
     bool is_directory, is_link;
-    bool is_trainers, has_tensors;
+    bool is_trainers, has_tensors, records_step;
     bool is_pinned;      /* a link in the root leads to it */
     bool is_half_pruned; /* it has such a marker */
     int64_t number;      /* in its name, or -1 */
@@ -37,7 +37,8 @@ fsdp_status fsdp_found_set_fault(fsdp_found *found, fsdp_arena *arena, const fsd
                                  fsdp_error *err);
 
 /* Damage in tensor data shows only when that is read. A load or a prune that meets it in a native
- * checkpoint leaves a record, by which fsdp_examine() knows. Returns whether it could. */
+ * or DCP directory, or in one file, leaves a record, by which fsdp_examine() knows. Returns whether
+ * it could. */
 bool fsdp_record_damage(const fsdp_checkpoint *checkpoint, const char *cause);
 
 /* Sets `out` to where that record is, and returns it. */

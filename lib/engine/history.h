@@ -21,6 +21,9 @@ fsdp_status fsdp_history_read(fsdp_history **out, const char *root, bool with_le
 /* Sets `latest`, and each entry's `is_abandoned` and `warning`, from the entries' conditions. */
 fsdp_status fsdp_history_choose_latest(fsdp_history *history, fsdp_error *err);
 
+/* Whether two names differ in their numbers alone, as "step-500" and "step-1000" do. */
+bool fsdp_in_one_series(const char *a, const char *b);
+
 /* Whether `save` is a trainer's, and came after `old` in the same run. */
 bool fsdp_succeeds(const fsdp_found *save, const fsdp_found *old);
 

@@ -2,6 +2,20 @@
 #include "engine/history.h"
 #include "formats/formats.h"
 
+#include <string.h>
+
+#define DIGITS "0123456789"
+
+bool fsdp_in_one_series(const char *a, const char *b)
+{
+    for (;; a++, b++) {
+        a += strspn(a, DIGITS);
+        b += strspn(b, DIGITS);
+        if (*a != *b || !*a)
+            return *a == *b;
+    }
+}
+
 /* A snapshot of the weights may be written late, and says nothing of where the run stands. */
 bool fsdp_succeeds(const fsdp_found *save, const fsdp_found *old)
 {
@@ -13,7 +27,12 @@ bool fsdp_succeeds(const fsdp_found *save, const fsdp_found *old)
 
 bool fsdp_abandons(const fsdp_found *save, const fsdp_found *old)
 {
-    return save->saved.step < old->saved.step && fsdp_succeeds(save, old);
+    /* "epoch-2" does not count what "step-500" does, and a "best" may be of any step. */
+    bool are_comparable =
+        (save->records_step && old->records_step && (save->number >= 0 || old->number < 0)) ||
+        fsdp_in_one_series(save->saved.name, old->saved.name);
+
+    return save->saved.step < old->saved.step && fsdp_succeeds(save, old) && are_comparable;
 }
 
 /* 0 for what cannot be the latest. Another format's files may be strays: a directory with no more
@@ -63,7 +82,7 @@ static fsdp_status word_warning(fsdp_history *history, fsdp_saved *saved, fsdp_e
         fsdp_buf_text(&text, "which has no optimizer state");
     else
         fsdp_buf_text(&text, "whose format is neither hdf5 nor dcp");
-    saved->warning = text.failed ? NULL : fsdp_arena_string(&history->arena, text.data);
+    saved->warning = text.failed ? NULL : fsdp_arena_copy(&history->arena, text.data, text.size);
     fsdp_buf_free(&text);
     return saved->warning ? FSDP_OK : fsdp_fail_memory(err);
 }

@@ -176,6 +176,14 @@ static void find_all(fsdp_buf *found, fsdp_arena *arena, const char *root)
     fsdp_buf_free(&path);
 }
 
+static bool has_save(const fsdp_leftovers *left, const fsdp_save_id *id)
+{
+    for (const char *name = NULL; (name = fsdp_next_name(&left->names, name));)
+        if (strstr(name, id->text))
+            return true;
+    return false;
+}
+
 void fsdp_make_room(const fsdp_commit *commit, const fsdp_catalog *catalog)
 {
     const char *directory = commit->directory.data;
@@ -191,8 +199,8 @@ void fsdp_make_room(const fsdp_commit *commit, const fsdp_catalog *catalog)
     for (size_t i = 0; i < found.size / sizeof now && lacks_room(directory, catalog); i++) {
         const fsdp_leftovers *before = (const fsdp_leftovers *)found.data + i;
 
-        if (fsdp_leftovers_find(&now, before->path) && now.bytes == before->bytes &&
-            now.last_write_ns == before->last_write_ns)
+        if (fsdp_leftovers_find(&now, before->path) && !has_save(&now, &commit->id) &&
+            now.bytes == before->bytes && now.last_write_ns == before->last_write_ns)
             fsdp_leftovers_reclaim(&now);
         fsdp_leftovers_free(&now);
     }

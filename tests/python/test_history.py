@@ -302,3 +302,60 @@ def test_optimizer_state_is_known_in_its_usual_forms(cli, extra, expected):
 def test_and_in_what_others_wrote(sample, expected):
     (saved,) = fsdp_ckpt.list_checkpoints(DATA / sample)
     assert saved.has_optimizer == expected
+
+
+@pytest.mark.parametrize("name", ["step-{}.h5", "step-{}.pt"])
+def test_a_file_that_has_lost_its_beginning_is_damaged_and_no_new_run(name):
+    save(100, name=name, size=LARGE)
+    with open(Path("run", name.format(100)), "r+b") as file:
+        file.write(bytes(4096))
+    with pytest.raises(fsdp_ckpt.DamagedError, match="in no known format"):
+        fsdp_ckpt.latest("run")
+    save(100, name=name)
+    assert os.listdir("run/set-aside") == [name.format(100)]
+
+
+def test_numbers_of_another_series_and_a_late_best_are_no_rollback():
+    for name in ("step-1000", "step-2000", "epoch-1", "step-3000", "epoch-2", "step-4000"):
+        fsdp_ckpt.save(f"run/{name}", state_at(0) | {"step": None})
+    fsdp_ckpt.save("run/best", state_at(1000))
+    assert fsdp_ckpt.latest("run").name == "step-4000"
+    prune(3)
+    assert {"step-2000", "step-3000", "step-4000"} <= set(names())
+
+
+def test_a_shard_that_was_out_of_reach_leaves_no_record():
+    save(100)
+    shard = data_file(Path("run/step-100"))
+    Path("disk").mkdir()
+    shard.symlink_to(shard.rename("disk/shard").absolute())
+    os.rename("disk", "away")
+    with pytest.raises(fsdp_ckpt.DamagedError):
+        fsdp_ckpt.load("run/step-100", state_at(0))
+    os.rename("away", "disk")
+    assert fsdp_ckpt.latest("run").name == "step-100"
+
+
+def test_the_loop_gets_past_a_snapshot_of_the_weights():
+    save(500)
+    save(600, exclude="optim.*")
+    with pytest.warns(fsdp_ckpt.CheckpointWarning, match="which has no optimizer state$"):
+        assert fsdp_ckpt.latest("run").name == "step-500"
+    save(600, exclude="optim.*")
+    assert os.listdir("run/set-aside") == ["step-600"]
+
+
+@pytest.mark.parametrize("kind", ["link", "dcp"])
+def test_the_loop_gets_past_damage_behind_a_link_and_in_dcp(cli, kind):
+    save(100, size=LARGE)
+    fsdp_ckpt.save("slow", state_at(200, LARGE))
+    if kind == "link":
+        os.symlink("../slow", "run/step-200")
+    else:
+        cli("reshard", "slow", "run/step-200", "--world-size", 1, "--format", "dcp")
+    flip(max(Path("run/step-200").iterdir(), key=os.path.getsize), 1_500_000)
+    with pytest.raises(fsdp_ckpt.DamagedError):
+        job(300, "step-{}")
+    with pytest.warns(fsdp_ckpt.CheckpointWarning, match="step-200, which is damaged"):
+        assert job(300, "step-{}") == 100
+    assert os.listdir("run/set-aside/step-200")
