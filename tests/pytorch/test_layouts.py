@@ -157,9 +157,7 @@ def test_adapters_alone_keep_every_rank_s_slice(wrap):
 
     def load(rank):
         model = wrap(Adapted(1))
-        with pytest.raises(
-            fsdp_ckpt.MismatchError, match="lacks 'model.base.weight'.*strict=False"
-        ):
+        with pytest.raises(fsdp_ckpt.MismatchError, match="lacks 'model.base.weight'.*exclude="):
             fsdp_ckpt.load("ckpt", {"model": model})
         with pytest.raises(fsdp_ckpt.NotFoundError):
             fsdp_ckpt.load("ckpt", {"model": model}, include="*adapter*")
