@@ -31,7 +31,8 @@ class _Saver(Handle):
         self.settings = (lazy, pool_size)
         self._needs = (link.comm, link.channel)
         options = _abi.SaverOptions(flags=_abi.SAVER_LAZY * lazy, pool_size=pool_size or 0)
-        call(lib.fsdp_saver_new, self.out, link.comm, ctypes.byref(options))
+        with _signals.deferred():  # it calls back, to open a channel
+            call(lib.fsdp_saver_new, self.out, link.comm, ctypes.byref(options))
 
 
 class Pending:

@@ -76,7 +76,8 @@ class Channel:
                 self._is_aborted()
             raise self._cause or error from None
 
-    def _await(self, is_ready: Callable[[], bool], deadline: float) -> bool:
+    def wait_until(self, is_ready: Callable[[], bool], deadline: float) -> bool:
+        """False at the deadline. It raises at Ctrl-C, or once a rank has aborted."""
         start = time.monotonic()
 
         def is_over() -> bool:
@@ -94,7 +95,7 @@ class Channel:
 
     def _await_read(self, peer: int, number: int, deadline: float) -> bool:
         key = self._key(self.rank, peer, number)
-        return self._await(lambda: not self.store.has([key], deadline), deadline)
+        return self.wait_until(lambda: not self.store.has([key], deadline), deadline)
 
     def send(self, peer: int, data: bytes, deadline: float) -> None:
         for at in range(0, len(data), _CHUNK):
@@ -121,7 +122,7 @@ class Channel:
                     return True
             return False
 
-        return b"".join(chunks) if self._await(has_come, deadline) else None
+        return b"".join(chunks) if self.wait_until(has_come, deadline) else None
 
     def transfer(self, sends: bool, peer: int, address: int, size: int, timeout: float) -> None:
         try:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _signals
 from .._channel import Channel
 from .._errors import RankTimeoutError
 from .._report import warn
@@ -52,8 +53,11 @@ def connect(channel: Channel, size: int, timeout: float) -> Gloo | None:
         patience = timedelta(seconds=seconds)
         return Gloo(dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, patience))
 
+    with _signals.deferred():
+        made = channel.store.connect_again(seconds).start(make)
+        channel.wait_until(made.done, time.monotonic() + seconds)
     try:
-        return channel.store.connect_again(seconds).start(make).result(seconds)
+        return made.result(0)
     except (AttributeError, RuntimeError, futures.TimeoutError) as error:
         warn(
             "gathering through the key-value store, which is slow, since gloo cannot connect; "
