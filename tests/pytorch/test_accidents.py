@@ -172,6 +172,7 @@ def test_sibling_groups_with_one_prefix_save_at_once():
         for step in range(3):
             time.sleep(0.1 * (rank in (0, 2)))
             fsdp_ckpt.save(f"{rank // 2}-{step}", {"r": PerRank(rank)}, group=group, timeout=10)
+        dist.barrier()  # rank 0 hosts the store of both
 
     run(4, ranks)
     assert [stored(f"{pair}-2")["r"] for pair in (0, 1)] == [[0, 1], [2, 3]]

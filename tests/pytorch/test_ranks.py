@@ -141,4 +141,5 @@ def test_a_subgroup_saves_alone_and_differing_replicas_are_reported():
         dist.barrier()
 
     run(3, ranks)
-    assert [copy[...] for copy in stored("ckpt")["w"]] == stored("ckpt")["mine"] == [1, 2]
+    with fsdp_ckpt.open("ckpt") as checkpoint:
+        assert [copy[...] for copy in checkpoint["w"]] == checkpoint["mine"] == [1, 2]
