@@ -188,7 +188,7 @@ class Description:
             return self._describe_tensor(node, name, within)
         if scene:
             try:
-                module, optimizer = scene.module(node, name), scene.optimizer(node, name)
+                module, optimizer = scene.owners.module(node, name), scene.optimizer(node, name)
             except Error as error:
                 return Refused(error, is_subtree=True)
             if module:

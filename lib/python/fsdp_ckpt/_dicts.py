@@ -122,6 +122,20 @@ def _full(ranks: Session, tree: dict[Any, Any], rank0_only: bool, offload: bool)
     return _in_own_terms(TreeReader(partial(_wrap, made)).read(lib.fsdp_state_root(made)), tree)
 
 
+def _with_subclasses(node: Any) -> Any:
+    """Puts tensor subclasses together again. One that is sharded stays a dict of its shards."""
+    from ._torch import subclasses
+
+    if type(node) is PerRank:
+        return PerRank(_with_subclasses(node.value))
+    if type(node) in (list, tuple):
+        return type(node)(map(_with_subclasses, node))
+    if type(node) is not dict:
+        return node
+    node = {key: _with_subclasses(child) for key, child in node.items()}
+    return subclasses.put_together(node) if subclasses.is_record(node) else node
+
+
 def state_dict(
     state: Any,
     mode: Mode = "full",
@@ -149,7 +163,9 @@ def state_dict(
         with ranks.together():
             tree = description.settle(vote.decision)
         if mode == "full":
-            return dict(_full(ranks, tree, only, offload))
-        if mode == "sharded":
-            return dict(_sharded(ranks, tree, offload))
-        return dict(_map(tree, cache(partial(_as_it_lies, alias=True, offload=offload))))
+            made = _full(ranks, tree, only, offload)
+        elif mode == "sharded":
+            made = _sharded(ranks, tree, offload)
+        else:
+            made = _map(tree, cache(partial(_as_it_lies, alias=True, offload=offload)))
+    return dict(_with_subclasses(made) if description.survey.scene else made)

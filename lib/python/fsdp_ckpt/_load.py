@@ -39,7 +39,7 @@ def _with_fields(path: Path, choose: Callable[[Globs], Selection], include: Glob
     globs = [include] if isinstance(include, str) else list(include)
     if not (marks := [f"{each}.{CLASS}" for each in globs if not each.endswith("*")]):
         return globs
-    with contextlib.closing(Source(path, choose(globs + marks))) as source:
+    with contextlib.closing(Source(path, choose(globs + marks), keep_unreadable=True)) as source:
         names = [name for name, _ in leaves(source.read_tree(), StoredTensor)]
     records = (name.removesuffix(CLASS) for name in names if name.endswith(f".{CLASS}"))
     return globs + [f"{glob.escape(prefix)}*" for prefix in records]
@@ -97,7 +97,7 @@ def load(
                     take_rank=take_rank,
                 )
                 selection = choose(_with_fields(path, choose, include))
-                source = Source(path, selection)
+                source = Source(path, selection, keep_unreadable=not strict)
                 opened.callback(source.close)
                 stored = Stored(source, ranks.rank, ranks.size)
                 restorer = Restorer(

@@ -4,15 +4,14 @@ Each step gives a Pair: what the C library is to fill and check, and the value t
 to have afterwards. Changes to the caller's objects wait in `actions` until the tensors are loaded.
 """
 
-import copy
-import io
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
-from functools import partial
+import ctypes
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _pickles, _records
+from . import _records
 from ._abi import ROLE_PARAMETER, lib
 from ._checkpoint import StoredTensor
 from ._describe import Survey, Within, is_container, is_stateful
@@ -21,7 +20,8 @@ from ._errors import ArgumentError, MismatchError, UnsupportedError
 from ._report import Finding
 from ._selection import Selection
 from ._stored import ABSENT, Elsewhere, Stored, unwrap
-from ._tree import Held, Opaque, PerRank, is_value, items, join, leaves
+from ._tree import Held, Opaque, PerRank, is_value, items, join, leaves, prefixes, strays
+from ._values import Values, like
 
 _SHARDED, _UNRECORDED = 0, 3  # of fsdp_placement
 
@@ -32,64 +32,9 @@ class Pair(NamedTuple):
     value: Any
 
 
-def objects_in(value: Any) -> list[Opaque]:
-    if isinstance(value, Opaque):
-        return [value]
-    return [found for _, child in items(value) for found in objects_in(child)]
-
-
-def untrusted(name: str, found: Opaque) -> Finding:
-    message = (
-        f"'{name}' was not loaded: it holds a pickled {found.class_name}, and unpickling can run "
-        "any code. If you trust the checkpoint, pass trust_pickle=True"
-    )
-    return Finding("untrusted", name, message)
-
-
-def _like(own: Any, children: dict[Any, Any], stored: Any) -> Any:
-    """A container of the stored kind, and of our own class if it has one: a Counter, say."""
-    if isinstance(stored, Mapping):
-        if not isinstance(own, dict) or type(own) is dict:
-            return children
-        made = copy.copy(own)
-        made.clear()
-        for key, child in children.items():
-            made[key] = child
-        return made
-    values = list(children.values())
-    if isinstance(stored, list):
-        return values
-    if len(getattr(own, "_fields", ())) == len(values) > 0:
-        return type(own)(*values)
-    return type(own)(values) if type(own).__name__ == "Size" else tuple(values)
-
-
-def _prefixes(name: str) -> Iterator[str]:
-    while name := name.rpartition(".")[0]:
-        yield name
-
-
-def strays(ours: Collection[Any], stored: Any) -> dict[Any, Any]:
-    """The entries of a stored dict that none of our keys stands for, however either is nested."""
-    names = {str(key) for key in ours}
-    above = {prefix for name in names for prefix in _prefixes(name)}
-
-    def search(node: Any, name: str) -> Iterator[tuple[Any, Any]]:
-        for key, child in items(node):
-            full = join(name, key)
-            if full in above and full not in names and isinstance(child, dict):
-                yield from search(child, full)
-            elif full not in names and names.isdisjoint(_prefixes(full)):
-                yield (full if name else key), child
-
-    return dict(search(stored, "")) if isinstance(stored, dict) else {}
-
-
-def _refill(own: Any, loaded: Any) -> None:
-    if isinstance(own, io.BytesIO):
-        own.__setstate__(loaded.__getstate__())  # type: ignore[attr-defined]
-    else:
-        _records.set_fields(own, _records.fields_of(loaded))
+def _has_pieces(stored: StoredTensor) -> bool:
+    unused = [ctypes.byref(ctypes.c_size_t()) for _ in range(3)]
+    return bool(lib.fsdp_node_piece(*unused, stored._node, 1))
 
 
 class Restorer:
@@ -107,13 +52,12 @@ class Restorer:
         trust_pickle: bool,
     ) -> None:
         self.survey, self.stored, self.selection = Survey(state), stored, selection
-        self.strict, self.cast, self._trust_pickle = strict, cast, trust_pickle
+        self.strict, self.cast, self._values = strict, cast, Values(trust_pickle)
         self.actions: list[Callable[[], object]] = []
         self.findings: list[Finding] = []
         self.offered: list[str] = []
         self._offers: list[tuple[dict[Any, Any], str, Callable[[dict[Any, Any]], None]]] = []
         self._new_tensors: dict[StoredTensor, Any] = {}
-        self._untrusted: dict[str, Opaque] = {}
         with self.survey.watching():
             if isinstance(state, dict) and not state:
                 pair = self.adopt(stored.root, state, "", Within())
@@ -133,7 +77,7 @@ class Restorer:
 
     def places_for(self, names: list[str]) -> list[str]:
         ours = {name for name, _ in leaves(self.wanted, Held)}
-        return sorted((ours | {above for n in ours for above in _prefixes(n)}).intersection(names))
+        return sorted((ours | {above for n in ours for above in prefixes(n)}).intersection(names))
 
     def settle(self, placed: Collection[str]) -> None:
         """The last of the pairing. Some rank's state has a place for each of `placed`."""
@@ -148,14 +92,8 @@ class Restorer:
             )
         self.actions += later
         self.survey.finish()
-        if self.strict and self._untrusted:
-            name, found = next(iter(self._untrusted.items()))
-            raise MismatchError(
-                f"cannot load '{name}': it holds a pickled {found.class_name}, and unpickling can "
-                "run any code. If you trust the checkpoint, pass trust_pickle=True; to keep what "
-                f"the state has, pass exclude={list(self._untrusted)}"
-            )
-        self.findings += [untrusted(name, found) for name, found in self._untrusted.items()]
+        self.actions += self._values.refills
+        self.findings += self._values.check_trust(self.strict)
 
     def finish(self) -> None:
         """Once the tensors are loaded."""
@@ -171,7 +109,20 @@ class Restorer:
     def was_sharded(self, stored: StoredTensor) -> bool | None:
         """None if the checkpoint does not say."""
         placement = lib.fsdp_node_tensor(stored._node).contents.placement
-        return None if placement == _UNRECORDED else bool(placement == _SHARDED)
+        if placement != _UNRECORDED:
+            return bool(placement == _SHARDED)
+        if _has_pieces(stored):
+            return True
+        return False if stored.shape[:1] > (1,) and self._shows_shards else None
+
+    @cached_property
+    def _shows_shards(self) -> bool:
+        found = leaves(self.stored.root, StoredTensor)
+        return any(isinstance(leaf, StoredTensor) and _has_pieces(leaf) for _, leaf in found)
+
+    def differs(self, name: str) -> bool:
+        """Whether the ranks saved copies of that tensor that differ."""
+        return name in self.stored._copies
 
     def claim(self, stored: Any) -> Any:
         """What makes the library count stored entries as used, though it reads none of them."""
@@ -194,9 +145,7 @@ class Restorer:
         if _records.is_record(stored) and selection.excludes(name):
             return Pair(self.claim(stored), own)
         if isinstance(own, PerRank):
-            inner = self.pair(own.value, stored, name, within._replace(per_rank=True))
-            self.actions.append(partial(setattr, own, "value", inner.value))
-            return Pair(inner.wanted, own)
+            return self._pair_per_rank(own, stored, name, within)
         if survey.scene and (pair := survey.scene.restore(self, own, stored, name, within)):
             return pair
         if survey.is_tensor(own):
@@ -210,6 +159,14 @@ class Restorer:
         if stored is ABSENT:
             return Pair(self._outline(own), own)
         return self.adopt(stored, own, name, within)
+
+    def _pair_per_rank(self, own: PerRank[Any], stored: Any, name: str, within: Within) -> Pair:
+        """It takes no part of another rank's copy, which the library reports as skipped."""
+        if within.per_rank or not self.stored.stands_in(name):
+            wanted, value = self.pair(own.value, stored, name, within._replace(per_rank=True))
+            self.actions.append(partial(setattr, own, "value", value))
+            return Pair(wanted, own)
+        return Pair(PerRank(self.adopt(stored, ABSENT, name, Within()).wanted), own)
 
     def _is_paired_by_key(self, own: Any, stored: Any, within: Within) -> bool:
         """If not, it takes what is stored as a whole."""
@@ -277,12 +234,12 @@ class Restorer:
         wanted = {key: pair.wanted for key, pair in pairs.items()}
         values = {key: pair.value for key, pair in pairs.items()}
         if within.lent and isinstance(own, Mapping) and (new := strays(own, stored)):
-            return self.add_entries(Pair(wanted, _like(own, values, own)), new, name, within)
+            return self.add_entries(Pair(wanted, like(own, values, own)), new, name, within)
         changed = {key: value for key, value in values.items() if value is not own[key]}
         if changed and (within.lent or not isinstance(own, MutableMapping | list)):
             if not name and not within.lent:
                 raise ArgumentError("the state has values to load, so it must be a mutable dict")
-            return Pair(wanted, _like(own, values, own))
+            return Pair(wanted, like(own, values, own))
         self.actions += [partial(own.__setitem__, *change) for change in changed.items()]
         return Pair(wanted, own)
 
@@ -316,17 +273,7 @@ class Restorer:
         pairs = self.pair_children(record, stored, name, within)
         fields = record | {key: p.value for key, p in pairs.items() if key != _records.CLASS}
         wanted = {key: pair.wanted for key, pair in pairs.items()}
-        return Pair(wanted, self._in_place(own, _records.put_together(fields, own), within))
-
-    def _in_place(self, own: Any, loaded: Any, within: Within) -> Any:
-        """The trainer may have other references to a dataclass or a file."""
-        if type(own) is not type(loaded) or within.lent:
-            return loaded
-        is_mutable = _records.is_plain_dataclass(type(own)) and not own.__dataclass_params__.frozen
-        if not is_mutable and type(own) is not io.BytesIO:
-            return loaded
-        self.actions.append(partial(_refill, own, loaded))
-        return own
+        return Pair(wanted, self._values.in_place(own, _records.put_together(fields, own), within))
 
     def adopt(
         self,
@@ -348,7 +295,7 @@ class Restorer:
             tensor = made[stored]
             return Pair(self.survey.hold(tensor, name, within._replace(per_rank=False)), tensor)
         if is_value(stored, StoredTensor):
-            return Pair(None, self._adopt_value(stored, own, name, within))
+            return Pair(None, self._values.adopt(stored, own, name, within))
         if _records.is_record(stored):
             if self.selection.excludes(name):
                 return Pair(self.claim(stored), own)
@@ -370,14 +317,16 @@ class Restorer:
             if value is not ABSENT or not isinstance(stored, dict):
                 values[ours] = None if value is ABSENT else value
         if _records.is_record(stored):
-            return Pair(wanted, self._in_place(own, self.put_together(values, own, name), within))
+            return Pair(
+                wanted, self._values.in_place(own, self.put_together(values, own, name), within)
+            )
         if isinstance(stored, dict) and isinstance(own, Mapping):
             values |= {
                 k: v
                 for k, v in own.items()
                 if k not in values and self._is_unseen(v, join(name, k))
             }
-        return Pair(wanted, _like(own, values, stored))
+        return Pair(wanted, like(own, values, stored))
 
     def put_together(self, record: dict[Any, Any], own: Any, name: str) -> Any:
         if (made := _records.put_together(record, own)) is None:
@@ -400,27 +349,6 @@ class Restorer:
             return int(key)
         return next((ours for ours in own if str(ours) == key), key)
 
-    def _adopt_value(self, stored: Any, own: Any, name: str, within: Within) -> Any:
-        try:
-            value = self._unpickle(stored, own) if objects_in(stored) else stored
-        except _pickles.UntrustedError as error:
-            self._untrusted[name] = error.args[0]
-            return own
-        except Exception as error:
-            raise UnsupportedError(f"cannot unpickle '{name}': {error!r}") from error
-        if isinstance(own, np.generic) and type(value) is type(own.item()):
-            return type(own)(value) if type(own)(value).item() == value else value
-        if type(value) is tuple:
-            return _like(own, dict(enumerate(value)), value)
-        return self._in_place(own, value, within)
-
-    def _unpickle(self, stored: Any, own: Any) -> Any:
-        if isinstance(stored, Opaque):
-            return stored.unpickle() if self._trust_pickle else _pickles.read(stored, own)
-        if isinstance(stored, list | tuple):
-            return type(stored)(self._unpickle(child, None) for child in stored)
-        return stored
-
     def _new_tensor(
         self, stored: StoredTensor, own: Any, name: str, within: Within, device: object
     ) -> Any:
@@ -432,3 +360,6 @@ class Restorer:
                 f"'{name}' is {stored.dtype}, which NumPy lacks; import torch, or use open()"
             )
         return np.empty(stored.shape, stored.dtype)
+
+
+_like = like

@@ -1,7 +1,7 @@
 """A state, once described: dicts, lists, tuples and PerRank, whose leaves are values and Held."""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -100,3 +100,24 @@ def leaves(node: Any, tensor_type: type, name: str = "") -> Iterator[tuple[str, 
     else:
         for key, child in items(node):
             yield from leaves(child, tensor_type, join(name, key))
+
+
+def prefixes(name: str) -> Iterator[str]:
+    while name := name.rpartition(".")[0]:
+        yield name
+
+
+def strays(ours: Collection[Any], stored: Any) -> dict[Any, Any]:
+    """The entries of a stored dict that none of our keys stands for, however either is nested."""
+    names = {str(key) for key in ours}
+    above = {prefix for name in names for prefix in prefixes(name)}
+
+    def search(node: Any, name: str) -> Iterator[tuple[Any, Any]]:
+        for key, child in items(node):
+            full = join(name, key)
+            if full in above and full not in names and isinstance(child, dict):
+                yield from search(child, full)
+            elif full not in names and names.isdisjoint(prefixes(full)):
+                yield (full if name else key), child
+
+    return dict(search(stored, "")) if isinstance(stored, dict) else {}

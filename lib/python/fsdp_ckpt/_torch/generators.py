@@ -37,7 +37,8 @@ def load(restorer: Restorer, own: torch.Generator | None, stored: Any, name: str
     elif isinstance(stored, StoredTensor):
         wanted = restorer.pair(state, stored, name, within).wanted
     else:
-        pairs = restorer.pair_children(record, stored, name, within)
+        kept = record if is_record(stored) or not isinstance(stored, dict) else {"state": state}
+        pairs = restorer.pair_children(kept, stored, name, within)
         wanted = {key: pair.wanted for key, pair in pairs.items()}
     restorer.actions.append(partial(generator.set_state, state))
     return Pair(wanted, generator)

@@ -24,9 +24,9 @@ from .._checkpoint import StoredTensor
 from .._describe import Within
 from .._errors import MismatchError
 from .._report import Finding
-from .._restore import Restorer, strays
+from .._restore import Restorer
 from .._stored import ABSENT, unwrap
-from .._tree import Box, join
+from .._tree import Box, join, prefixes, strays
 from .flat import Slice
 from .memory import dtype_named
 from .modules import ModuleView, Recast, clean_name
@@ -89,7 +89,8 @@ def _blank_copies(root: nn.Module) -> dict[int, nn.Module]:
 def _load_state_dict(module: nn.Module, entries: Any) -> tuple[list[str], list[str]]:
     """The missing and unexpected keys, also where an override returns nothing."""
     seen: list[Any] = [([], [])]
-    with module.register_load_state_dict_post_hook(lambda _, keys: seen.append(keys)):
+    # A scripted module refuses this method, though its hooks run.
+    with nn.Module.register_load_state_dict_post_hook(module, lambda _, keys: seen.append(keys)):
         result = module.load_state_dict(entries, strict=False)
     missing, unexpected = result if hasattr(result, "missing_keys") else seen[-1]
     return list(missing), list(unexpected)
@@ -165,7 +166,7 @@ class ModuleLoad:
 
     def _is_unset_buffer(self, name: str) -> bool:
         module, key, _ = self._locate(name)
-        is_unset = module._buffers.get(key, False) is None
+        is_unset = key in module._buffers and module._buffers[key] is None
         return is_unset and key not in module._non_persistent_buffers_set
 
     @cached_property
@@ -174,7 +175,7 @@ class ModuleLoad:
 
     def _may_take(self, name: str) -> bool:
         module, rest, _ = self._locate(name)
-        if module._modules.get(rest.partition(".")[0], False) is None:
+        if (child := rest.partition(".")[0]) in module._modules and module._modules[child] is None:
             return False  # a layer of another pipeline stage, which torch would pass over
         return self._has_hooks or self._is_unset_buffer(name)
 
@@ -198,11 +199,14 @@ class ModuleLoad:
         for name, key in self._view.keys.items():
             if not isinstance(self._loaded[name], Recast):
                 entries[key] = self._loaded[name]
+        differing = {*without, *others}
+        for name in differing:
+            entries.pop(self._view.keys.get(name) or self._locate(name)[2], None)
+        above = {prefix for name in differing for prefix in ("", *prefixes(name))}
         versions = getattr(entries, "_metadata", {})
-        for name in (*without, *others):
-            entries.pop(key := self._view.keys.get(name) or self._locate(name)[2], None)
-            while key:
-                versions.pop(key := key.rpartition(".")[0], None)
+        for path in list(versions) if differing else ():
+            if clean_name(self._view.module, path) in above:
+                del versions[path]
         entries.update({self._locate(name)[2]: value for name, value in others.items()})
         return entries
 
@@ -271,12 +275,10 @@ class ModuleLoad:
         for name, value in (self._loaded | self._taken).items():
             if value is not view.entries.get(name) and isinstance(value, torch.Tensor):
                 module, key, _ = self._locate(name)
-                is_resized = getattr(module._buffers.get(key), "shape", None) != value.shape
-                if key in module._buffers and is_resized and name in self._loaded:
+                if self._is_unset_buffer(name):
+                    module._buffers[key] = value.to(next(module.parameters(), value).device)
+                elif key in module._buffers and module._buffers[key] is view.entries.get(name):
                     module._buffers[key] = value
-                elif self._is_unset_buffer(name):
-                    beside = next(module.parameters(), value)
-                    module._buffers[key] = value.to(beside.device)
         with view.without_fsdp_hooks(), self._sharding_what_hooks_make():
             entries = self._entries(self._supplied, self._taken)
             missing, unexpected = _load_state_dict(view.module, entries)

@@ -17,6 +17,7 @@ from torch.distributed.fsdp._flat_param import FlatParameter
 from .._errors import ArgumentError, BusyError
 from .._tree import join
 from .flat import Slice, Unit
+from .tensors import is_parameter
 
 WRAPPERS = {
     "_fsdp_wrapped_module",
@@ -68,7 +69,7 @@ class ModuleView:
 
     def __init__(self, module: nn.Module, name: str) -> None:
         # Fabric's wrapper passes state_dict() to the bare module, past FSDP.
-        self.module = module = module._modules.get("_forward_module", module)
+        self.module = module = dict(module._modules.items()).get("_forward_module", module)
         self.name = name
         self._wrappers = {
             path: child
@@ -182,7 +183,7 @@ class ModuleView:
 
     def is_buffer(self, name: str) -> bool:
         """Extra state counts as one."""
-        if isinstance(self.entries.get(name), nn.Parameter | Slice):
+        if is_parameter(entry := self.entries.get(name)) or type(entry) is Slice:
             return False
         return name in self._buffers or name.rpartition(".")[2] == "_extra_state"
 

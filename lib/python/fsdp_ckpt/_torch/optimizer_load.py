@@ -9,13 +9,14 @@ from .._abi import ROLE_OPTIMIZER
 from .._checkpoint import StoredTensor
 from .._errors import MismatchError
 from .._records import is_record
-from .._restore import Pair, Restorer, strays
+from .._restore import Pair, Restorer
 from .._stored import ABSENT, Elsewhere, unwrap
-from .._tree import Opaque, PerRank, join
+from .._tree import PerRank, join, strays
 from . import subclass_load, subclasses, tensors
 from .memory import dtype_named
 from .optimizer_groups import WITHIN, Groups, same
-from .optimizers import LAYOUT, Kind, OptimizerView, Param, SlotPath, flatten, put
+from .optimizers import LAYOUT, OptimizerView
+from .slots import Kind, Param, SlotPath, flatten, put
 
 
 class OptimizerLoad:
@@ -65,7 +66,16 @@ class OptimizerLoad:
         node = {key: self._closed(c, ours.get(key), join(name, key)) for key, c in node.items()}
         return self._restorer.put_together(node, own, name) if is_record(node) else node
 
+    def _is_another_s(self, param: Param) -> bool:
+        """Ranks may have their own experts under one name, and ours may never have stepped."""
+        restorer, scene = self._restorer, self._restorer.survey.scene
+        if param.is_sharded or not restorer.stored.saved_by_others(self._name(param.name, ())):
+            return False
+        return bool(scene and restorer.differs(scene.owners.full_name(param.tensor)))
+
     def _load_param(self, param: Param, own: dict[SlotPath, Any]) -> dict[Any, Any]:
+        if self._is_another_s(param):
+            return {}
         by_owner = {name: self._stored_slots(name) for name in {*param.names, param.name}}
         self._check_own_entries(param, by_owner)
         # What a filter hides stays as it is. All else that the checkpoint lacks was absent.
@@ -133,9 +143,8 @@ class OptimizerLoad:
         name = self._name(first_name, path)
         if lacking := [owner for owner, slot in slots.items() if slot is ABSENT]:
             self._refuse(name, f"'{lacking[0]}' lacks it, and they are now one flat parameter")
-        if subclasses.is_record(first) or isinstance(first, Opaque):
-            if (value := self._load_composite(param, path, first, own)) is not None:
-                return value
+        if subclasses.is_record(first) and not self._restorer.selection.excludes(name):
+            return self._load_composite(param, path, first, own)
         shapes = [member.shape for member in param.members.values()] or [param.tensor.shape]
         if [getattr(slot, "shape", None) for slot in slots.values()] == shapes and path != (
             "step",
@@ -152,22 +161,16 @@ class OptimizerLoad:
         return [self._adopt(param, owner, path, slot) for owner, slot in slots.items()][0]
 
     def _load_composite(self, param: Param, path: SlotPath, stored: Any, own: Any) -> Any:
-        """A tensor subclass with inner tensors; None for what turns out to be no such thing."""
-        restorer, name = self._restorer, self._name(param.name, path)
-        is_pickled = isinstance(stored, Opaque)
-        if param.unit and not is_pickled:
-            self._refuse(name, "a tensor subclass cannot be cut into a flat parameter's shards")
-        if param.unit or restorer.selection.excludes(name):
-            return None
+        """A tensor subclass with inner tensors."""
+        name = self._name(param.name, path)
         like = own if isinstance(own, DTensor) else param.tensor
-        if is_pickled:
-            pair = subclass_load.load_pickled(restorer, ABSENT, like, stored, name, WITHIN)
-        elif tuple(stored[subclasses.SHAPE]) == like.shape:
-            pair = subclass_load.load(restorer, own, like, stored, name, WITHIN)
-        else:
-            return None
-        self._put_wanted(param.name, path, pair.wanted)
-        return ABSENT if pair.value is None else pair.value
+        if tuple(stored[subclasses.SHAPE]) != like.shape or param.unit:
+            if param.is_sharded or len(param.names) > 1:
+                self._refuse(name, "a tensor subclass cannot be cut into this parameter's shards")
+            like = None
+        wanted, value = subclass_load.load(self._restorer, own, like, stored, name, WITHIN)
+        self._put_wanted(param.name, path, wanted)
+        return value
 
     def _load_elementwise(
         self, param: Param, path: SlotPath, slots: dict[str, Any], own: Any

@@ -11,134 +11,25 @@ For a sharded parameter, an entry is one of four things:
 import ast
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._abi import ROLE_OPTIMIZER
-from .._checkpoint import StoredTensor
 from .._describe import BY_SHARD, OWN, Survey, Verdicts
 from .._errors import ArgumentError
-from .._records import CLASS, SEQUENCES, put_together, take_apart
-from .._tree import Box, Held, PerRank, items, join
-from . import generators, subclasses, tensors, zero
-from .flat import Member, Slice, Unit
+from .._records import CLASS
+from .._tree import Held, PerRank, join
+from . import subclasses, tensors, zero
 from .memory import dtype_named, name_of
+from .slots import Kind, Param, SlotPath, flatten, put, tensors_in, with_lists
 
 LAYOUT = "_local_layout"
 NAME_KEYS = ("params", "param_names")
 """The keys of a group that are no settings."""
-
-SlotPath = tuple[str | int, ...]
-
-
-@dataclass
-class Param:
-    """What an optimizer holds: a whole or distributed tensor, a flat parameter, or a member."""
-
-    tensor: torch.Tensor
-    name: str
-    unit: Unit | None = None
-    member: Member | None = None
-    prefix: str = ""
-
-    @property
-    def members(self) -> dict[str, Member]:
-        if self.member:
-            return {self.name: self.member}
-        return {join(self.prefix, m.name): m for m in self.unit.members} if self.unit else {}
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.members) or [self.name]
-
-    @property
-    def is_sharded(self) -> bool:
-        return self.unit.is_sharded if self.unit else isinstance(self.tensor, DTensor)
-
-    @property
-    def is_elsewhere(self) -> bool:
-        """An original parameter with no element here gets no gradient here, and so no state."""
-        return bool(self.member and not self.member.ours and all(self.member.shape))
-
-    def slot_shape(self) -> tuple[int, ...]:
-        if self.member:
-            return (len(self.member.ours),)
-        return tuple((self.unit.shard if self.unit else self.tensor).shape)
-
-    def slices(self, slot: torch.Tensor, name: str, path: SlotPath) -> dict[str, Slice]:
-        """A slot of slot_shape(), by member."""
-        slot = tensors.plain(slot, name)
-        return {
-            member_name: Slice(
-                member,
-                slot if self.member else member.cut(slot),
-                ".".join(map(str, (name, member.unit.name, *path))),
-                ROLE_OPTIMIZER,
-            )
-            for member_name, member in self.members.items()
-        }
-
-    def layout(self) -> str:
-        """Which elements this rank holds."""
-        if self.members:
-            return repr([(m.offset, m.ours.start, len(m.ours)) for m in self.members.values()])
-        if subclasses.is_composite(self.tensor):
-            return str(subclasses.shard_key(self.tensor, self.tensor.shape, self.name))
-        parts = tensors.hold(self.tensor, self.name)[0].parts
-        return repr([(p.offset, tuple(p.array.shape)) for p in parts if isinstance(p, Box)])
-
-
-class Kind(str):
-    """The class of a list or tuple that flatten() has opened. A checkpoint has no entry for it."""
-
-
-def flatten(state: Any, path: SlotPath = ()) -> Iterator[tuple[SlotPath, Any]]:
-    """The entries of a parameter's state, through dicts and any container with tensors in it."""
-    if not isinstance(state, torch.Tensor | Mapping | PerRank) and _tensors_in(state):
-        if record := take_apart(state):
-            record[CLASS] = Kind(record[CLASS])
-        state = record or state
-    if (
-        isinstance(state, Mapping)
-        and (state or not path)
-        and all(type(k) in (str, int) for k in state)
-        and not subclasses.is_record(state)
-        and not generators.is_record(state)
-    ):
-        for key, value in state.items():
-            if isinstance(value, torch.Tensor):
-                yield (*path, key), value
-            else:
-                yield from flatten(value, (*path, key))
-    else:
-        yield path, state
-
-
-def _with_lists(node: Any) -> Any:
-    """Lists and tuples are stored as such; other containers stay records."""
-    if type(node) is not dict:
-        return node
-    node = {key: _with_lists(child) for key, child in node.items()}
-    return put_together(node) if node.get(CLASS) in SEQUENCES else node
-
-
-def put(tree: dict[Any, Any], path: SlotPath, value: Any) -> None:
-    for key in path[:-1]:
-        tree = tree.setdefault(key, {})
-    tree[path[-1]] = value
-
-
-def _tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, torch.Tensor | StoredTensor):
-        return [value]
-    children = value if isinstance(value, Mapping | list | tuple) else take_apart(value)
-    return [tensor for _, child in items(children) for tensor in _tensors_in(child)]
 
 
 class OptimizerView:
@@ -156,6 +47,7 @@ class OptimizerView:
         self.is_by_position = False
         self._strangers: list[torch.Tensor] = []
         self._is_wrapped = False
+        self._boxes: dict[Any, Any] = {}
 
     @classmethod
     def by_position(
@@ -210,11 +102,13 @@ class OptimizerView:
         names = repr([[self.params[at].name for at in group["params"]] for group in self.groups])
         ballots = {json.dumps([self.name]): hashlib.sha256(names.encode()).hexdigest()}
         for param, path, value in self._slots:
+            if path == ("step",) and not every_slot:
+                continue
             if type(value) is DTensor:
                 if subclasses.is_composite(value):
                     ballots[json.dumps([None, self._name_of(param.name, path)])] = BY_SHARD
                 continue
-            found = _tensors_in(value)
+            found = tensors_in(value)
             if not param.is_sharded or any(isinstance(tensor, DTensor) for tensor in found):
                 continue
             is_elementwise = self._is_elementwise(param, value)
@@ -242,7 +136,7 @@ class OptimizerView:
             elif param and param.is_elsewhere:
                 self._put_stand_in(state, param, tuple(path), verdict)
         for param, slot, value in self._slots:
-            if verdicts.get((param.name, *slot)) == OWN:
+            if verdicts and verdicts.get((param.name, *slot)) == OWN:
                 put(state, (param.name, *slot), PerRank(value))
             else:
                 self._put_slot(state, param, slot, value)
@@ -270,13 +164,13 @@ class OptimizerView:
         """Not those of a flat parameter, of which a rank may have only some entries."""
         for name in {p.name for p, path, _ in self._slots if path[-1:] == (CLASS,) and not p.unit}:
             if name not in but:
-                state[name] = _with_lists(state[name])
+                state[name] = with_lists(state[name])
 
     def _put_slot(self, state: dict[Any, Any], param: Param, path: SlotPath, value: Any) -> None:
         if self._is_elementwise(param, value):
             for name, piece in param.slices(value, self.name, path).items():
                 put(state, (name, *path), piece)
-        elif param.unit and any(tensor.ndim for tensor in _tensors_in(value)):
+        elif param.unit and any(tensor.ndim for tensor in tensors_in(value)):
             put(state, (param.name, *path), value)  # of an unsharded flat parameter as a whole
         else:
             for name in param.names:
@@ -285,7 +179,7 @@ class OptimizerView:
     def _untied(self, value: Any, name: str, path: SlotPath) -> Any:
         if not isinstance(value, torch.Tensor) or subclasses.is_composite(value):
             return value
-        held: Held = tensors.hold(value, self._name_of(name, path))[0]
+        held: Held = tensors.hold(value, self._name_of(name, path), self._boxes)[0]
         held.steady, held.role = True, ROLE_OPTIMIZER
         return held
 
@@ -309,7 +203,7 @@ class OptimizerView:
             if param.unit and not param.member and self._is_elementwise(param, value):
                 value = param.unit.as_flat(value)
             elif param.is_sharded and any(
-                tensor.ndim and not isinstance(tensor, DTensor) for tensor in _tensors_in(value)
+                tensor.ndim and not isinstance(tensor, DTensor) for tensor in tensors_in(value)
             ):
                 value = PerRank(value)
             put(state, (param.name, *path), value)
@@ -326,9 +220,3 @@ class OptimizerView:
             for group in self.groups
         ]
         return {"state": state, "param_groups": groups, **self.extras}
-
-
-def before_every_step(action: Callable[[], None]) -> Callable[[], None]:
-    """Of any optimizer, since one outside the state may update a model in it. Gives the undo."""
-    handle = register_optimizer_step_pre_hook(lambda *step: action())
-    return lambda: handle.remove()

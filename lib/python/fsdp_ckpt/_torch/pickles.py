@@ -11,7 +11,6 @@ import torch
 
 from .._pickles import UntrustedError
 from .._records import find_class
-from .subclasses import find_subclass
 
 Make = Callable[[Any], Any]
 
@@ -44,18 +43,6 @@ def _tensor(make: Make, arguments: Any, state: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(memory).as_strided(shape, stride, offset)
 
 
-def _subclass(make: Make, arguments: Any, state: Any) -> torch.Tensor:
-    rebuild, named, (_, dtype, shape, stride, offset, *_), fields = arguments
-    kind = find_subclass(named.name)
-    if not kind or rebuild.name != "torch._utils:_rebuild_wrapper_subclass":
-        raise UntrustedError
-    tensor = torch.Tensor._make_wrapper_subclass(
-        kind, make(shape), make(stride), make(offset), dtype=make(dtype), device="cpu"
-    )
-    vars(tensor).update(make(fields))
-    return tensor
-
-
 RULES: dict[str, Callable[[Make, Any, Any], Any]] = {
     "torch:Size": lambda make, arguments, state: torch.Size(*make(arguments)),
     "torch:device": lambda make, arguments, state: torch.device(*make(arguments)),
@@ -63,5 +50,4 @@ RULES: dict[str, Callable[[Make, Any, Any], Any]] = {
     "torch.storage:_load_from_bytes": _storage,
     "torch._utils:_rebuild_tensor_v2": _tensor,
     "torch._utils:_rebuild_tensor_v3": _tensor,
-    "torch._tensor:_rebuild_from_type_v2": _subclass,
 }

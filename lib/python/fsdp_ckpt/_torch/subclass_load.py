@@ -17,6 +17,8 @@ from .memory import dtype_named
 from .subclasses import CONTEXT, NOTES, SHAPE, STRIDE
 from .tensors import local_of
 
+DTYPE = "__dtype__"
+
 # A quantisation block is far shorter than this many rows.
 _MAX_BLOCK = 4096
 
@@ -29,9 +31,12 @@ def fill(restorer: Restorer, own: Any, stored: Any, name: str, within: Within) -
     """For a tensor that the state has."""
     if stored is ABSENT:
         return Pair(None, own)
-    if isinstance(stored, Opaque):
-        return load_pickled(restorer, own, own, stored, name, within)
     assert restorer.survey.scene
+    if isinstance(stored, dict) and not subclasses.is_record(stored) and own is local_of(own):
+        # A safetensors file has only the inner tensors.
+        inner, fixed = _inner(subclasses.take_apart(own, name)), within._replace(lent=False)
+        pairs = restorer.pair_children(inner, stored, name, fixed)
+        return Pair({field: pair.wanted for field, pair in pairs.items()}, own)
     may_replace = within.lent and not restorer.survey.scene.is_weight(own)
     if subclasses.is_record(stored):
         pair = load(restorer, own, own, stored, name, within)
@@ -48,29 +53,6 @@ def fill(restorer: Restorer, own: Any, stored: Any, name: str, within: Within) -
     raise restorer.mismatch(name, f"it is {kind} in the checkpoint, but a {ours} in the state")
 
 
-def load_pickled(
-    restorer: Restorer, own: Any, like: Any, stored: Opaque, name: str, within: Within
-) -> Pair:
-    """As torch.save() stores a whole one."""
-    value = restorer.adopt(stored, ABSENT, name, within).value
-    if not isinstance(value, torch.Tensor) or value.shape != like.shape:
-        return Pair(None, own if value is ABSENT else value)
-    if isinstance(like, DTensor):
-        box = subclasses.box_of(subclasses.shard_key(like, (), name) or "")
-        try:
-            for dim, side in enumerate(box or [range(0)]):
-                if len(side) != value.shape[dim]:
-                    value = torch.ops.aten.slice.Tensor(value, dim, side.start, side.stop)
-        except Exception as error:
-            raise restorer.mismatch(name, f"it cannot be cut into shards ({error})") from error
-        if value.shape != local_of(like).shape:
-            raise restorer.mismatch(name, "it cannot be cut into such shards")
-    device = local_of(like).device
-    return Pair(
-        None, tensors.laid_out_as(like, value if device.type == "cpu" else value.to(device))
-    )
-
-
 def load(restorer: Restorer, own: Any, like: Any, stored: Any, name: str, within: Within) -> Pair:
     """The value is laid out as `like`, or whole if that is None. It is `own` if that fits."""
     shape = tuple(stored[SHAPE])
@@ -79,10 +61,10 @@ def load(restorer: Restorer, own: Any, like: Any, stored: Any, name: str, within
         raise restorer.mismatch(name, why)
     by_shard = subclasses.is_by_shard(stored)
     shards = {key: shard for key, shard in stored.items() if key not in NOTES}
-    if not by_shard:
-        shards = {subclasses.shard_key(None, shape, name): stored}
     load = _Load(restorer, name, within, None if like is None else local_of(like).device)
     ours = local_of(own) if isinstance(own, torch.Tensor) else None
+    if not by_shard:
+        shards = {subclasses.shard_key(None, shape, name): load.flattened(stored, ours)}
     key = subclasses.shard_key(like, shape, name)
     wanted: dict[Any, Any] = {}
     if key is None:
@@ -92,7 +74,8 @@ def load(restorer: Restorer, own: Any, like: Any, stored: Any, name: str, within
     else:
         wanted, local = load.recut(ours, shards, key)
     if not by_shard:
-        wanted = next(iter(wanted.values()), {})
+        inner = _inner(next(iter(wanted.values()), {}))
+        wanted = restorer.claim(stored) | inner
     value = own if local is ours or local is ABSENT else tensors.laid_out_as(like, local)
     return Pair({note: None for note in NOTES if note in stored} | wanted, value)
 
@@ -127,12 +110,29 @@ class _Load:
         raise self.restorer.mismatch(self.name, why)
 
     def _context(self, record: Any, name: str) -> Any:
-        stored = record.get(CONTEXT)
+        stored = Opaque("tensor's context", record.get(CONTEXT, b""))
         return self.restorer.adopt(stored, ABSENT, join(name, CONTEXT), self.within).value
 
     def _empty(self, stored: StoredTensor, rows: int | None = None) -> torch.Tensor:
         shape = stored.shape if rows is None else (rows, *stored.shape[1:])
         return torch.empty(shape, dtype=dtype_named(stored.dtype), device=self.device or "cpu")
+
+    def flattened(self, record: Any, own: Any) -> Any:
+        """A file of torch.save() has all of a subclass's attributes, and no context."""
+        if DTYPE not in record:
+            return record
+        shape, stride, dtype = record[SHAPE], record[STRIDE], dtype_named(record[DTYPE])
+        blank = torch.Tensor._make_wrapper_subclass(
+            self._class_of(record, own), shape, stride, dtype=dtype, device=self.device or "cpu"
+        )
+        for field, child in _inner(record).items():
+            if isinstance(child, StoredTensor):
+                vars(blank)[field] = self._empty(child)
+            elif field != DTYPE:
+                name = join(self.name, field)
+                vars(blank)[field] = self.restorer.adopt(child, None, name, self.within).value
+        fields = subclasses.take_apart(blank, self.name)
+        return fields | {field: record[field] for field in _inner(fields)}
 
     def whole(self, own: Any, stored: Any, name: str) -> Pair:
         """From a shard, or the whole, with just the indices of `own`."""
@@ -157,7 +157,7 @@ class _Load:
         wanted = dict.fromkeys(NOTES) | {field: pair.wanted for field, pair in pairs.items()}
         inner = {field: pair.value for field, pair in pairs.items()}
         if inner.keys() == _inner(ours).keys() and all(inner[f] is ours[f] for f in inner):
-            if ours[CONTEXT].data == getattr(stored.get(CONTEXT), "data", None):
+            if ours[CONTEXT] == stored.get(CONTEXT):
                 return Pair(wanted, own)
         elif ours and self.restorer.survey.scene and self.restorer.survey.scene.is_weight(own):
             raise restorer.mismatch(name, "its inner tensors differ, as with another block size")

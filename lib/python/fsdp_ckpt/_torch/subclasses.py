@@ -5,6 +5,7 @@ Nothing says how those follow from the whole, so a DTensor of them has such a re
 under a key that gives its indices, as "0:128,0:64".
 """
 
+import pickle
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from .._builder import pickled
 from .._records import CLASS, Record, class_name, find_class
 from .._tree import Shape, join
 from .placements import boxes
-from .tensors import inner_names, local_of, wrapped_name
+from .tensors import inner_names, wrapped_name
 
 SHAPE, STRIDE, CONTEXT = "__shape__", "__stride__", "__context__"
 NOTES = (CLASS, SHAPE, STRIDE, CONTEXT)
@@ -22,7 +23,7 @@ _BY_SHARD = "shards"
 
 
 def is_composite(tensor: Any) -> bool:
-    local = local_of(tensor)
+    local = getattr(tensor, "_local_tensor", tensor)
     return type(local) is not torch.Tensor and bool(inner_names(local)) and not wrapped_name(local)
 
 
@@ -75,7 +76,16 @@ def take_apart(tensor: Any, name: str) -> Record:
         class_name(type(tensor)),
         shape,
         tensor.stride(),
-        pickled(context, join(name, CONTEXT)),
+        pickled(context, join(name, CONTEXT)).data,
     )
     inner = {field: getattr(tensor, field) for field in names}
     return Record(dict(zip(NOTES, notes, strict=True)) | inner)
+
+
+def put_together(record: dict[str, Any]) -> Any:
+    """From a record that take_apart() made in this process, and whose tensors are live."""
+    if not (kind := find_subclass(record[CLASS])):
+        return record
+    inner = {field: child for field, child in record.items() if field not in NOTES}
+    context = pickle.loads(record[CONTEXT])
+    return kind.__tensor_unflatten__(inner, context, record[SHAPE], record[STRIDE])

@@ -111,13 +111,24 @@ def _memory_of(local: torch.Tensor) -> object:
     return local.untyped_storage()._cdata, local.dtype, view
 
 
-def hold(tensor: Any, name: str) -> tuple[Held, object]:
-    """The tensor's parts, and a key that its tied names share."""
+def is_parameter(tensor: Any) -> bool:
+    """As isinstance() says, which is slow for this class."""
+    return issubclass(type(tensor), torch.nn.Parameter) or getattr(tensor, "_is_param", False)
+
+
+def hold(tensor: Any, name: str, known: dict[Any, Any] | None = None) -> tuple[Held, object]:
+    """The tensor's parts, and a key that its tied names share.
+
+    Moments of one shape share their spec, so a caller with many may keep their boxes in `known`.
+    """
     parts: list[Box | Run]
     tie: object
     if isinstance(tensor, DTensor):
         local = plain(tensor._local_tensor, name)
-        places = boxes(tensor._spec, tuple(local.shape), name)
+        spec, known = tensor._spec, {} if known is None else known
+        if (key := (id(spec), local.shape)) not in known:
+            known[key] = boxes(spec, tuple(local.shape), name), spec
+        places = known[key][0]
         parts = [Box(local[at] if len(places) > 1 else local, offset) for offset, at in places]
         tie = (_memory_of(local), tensor.shape, tensor.placements)
     elif isinstance(tensor, ShardedTensor):
@@ -134,7 +145,7 @@ def hold(tensor: Any, name: str) -> tuple[Held, object]:
         parts, tie = [Box(local, (0,) * local.ndim)], _memory_of(local)
     held = Held(tensor, name_of(tensor.dtype), tuple(tensor.size()), parts)
     held.whole = not isinstance(tensor, DTensor | ShardedTensor)
-    if isinstance(tensor, torch.nn.Parameter):
+    if is_parameter(tensor):
         held.role = ROLE_PARAMETER
     return held, tie
 

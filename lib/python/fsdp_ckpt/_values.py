@@ -1,0 +1,95 @@
+"""Giving stored values the types that the state has, and unpickling those that may be."""
+
+import copy
+import io
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from . import _pickles, _records
+from ._describe import Within
+from ._errors import MismatchError, UnsupportedError
+from ._report import Finding
+from ._tree import Opaque
+
+
+def like(own: Any, children: dict[Any, Any], stored: Any) -> Any:
+    """A container of the stored kind, and of our own class if it has one: a Counter, say."""
+    if isinstance(stored, Mapping):
+        if not isinstance(own, dict) or type(own) is dict:
+            return children
+        made = copy.copy(own)
+        made.clear()
+        for key, child in children.items():
+            made[key] = child
+        return made
+    values = list(children.values())
+    if isinstance(stored, list):
+        return values
+    if len(getattr(own, "_fields", ())) == len(values) > 0:
+        return type(own)(*values)
+    return type(own)(values) if type(own).__name__ == "Size" else tuple(values)
+
+
+def _refill(own: Any, loaded: Any) -> None:
+    if isinstance(own, io.BytesIO):
+        own.__setstate__(loaded.__getstate__())  # type: ignore[attr-defined]
+    else:
+        _records.set_fields(own, _records.fields_of(loaded))
+
+
+class Values:
+    def __init__(self, trust_pickle: bool) -> None:
+        self._trust_pickle = trust_pickle
+        self._untrusted: dict[str, Opaque] = {}
+        self.refills: list[Callable[[], None]] = []
+        """Changes to the caller's objects, for when the tensors are loaded."""
+
+    def adopt(self, stored: Any, own: Any, name: str, within: Within) -> Any:
+        try:
+            value = self._unpickle(stored, own)
+        except _pickles.UntrustedError as error:
+            self._untrusted[name] = error.args[0]
+            return own
+        except Exception as error:
+            raise UnsupportedError(f"cannot unpickle '{name}': {error!r}") from error
+        if isinstance(own, np.generic) and type(value) is type(own.item()):
+            return type(own)(value) if type(own)(value).item() == value else value
+        if type(value) is tuple:
+            return like(own, dict(enumerate(value)), value)
+        return self.in_place(own, value, within)
+
+    def _unpickle(self, stored: Any, own: Any) -> Any:
+        if isinstance(stored, Opaque):
+            return stored.unpickle() if self._trust_pickle else _pickles.read(stored, own)
+        if isinstance(stored, list | tuple):
+            return type(stored)(self._unpickle(child, None) for child in stored)
+        return stored
+
+    def in_place(self, own: Any, loaded: Any, within: Within) -> Any:
+        """The trainer may have other references to a dataclass or a file."""
+        if type(own) is not type(loaded) or within.lent:
+            return loaded
+        is_mutable = _records.is_plain_dataclass(type(own)) and not own.__dataclass_params__.frozen
+        if not is_mutable and type(own) is not io.BytesIO:
+            return loaded
+        self.refills.append(partial(_refill, own, loaded))
+        return own
+
+    def check_trust(self, strict: bool) -> list[Finding]:
+        """Of the pickles that were left."""
+        findings = []
+        for name, found in self._untrusted.items():
+            why = (
+                f"it holds a pickled {found.class_name}, and unpickling can run any code. If you "
+                "trust the checkpoint, pass trust_pickle=True"
+            )
+            if strict:
+                raise MismatchError(
+                    f"cannot load '{name}': {why}; to keep what the state has, pass "
+                    f"exclude={list(self._untrusted)}"
+                )
+            findings.append(Finding("untrusted", name, f"'{name}' was not loaded: {why}"))
+        return findings
