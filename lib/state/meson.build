@@ -19,6 +19,7 @@ library_sources += files(
   'pull.c',
   'replicas.c',
   'revise.c',
+  'samples.c',
   'save.c',
   'saver.c',
   'saving.c',

@@ -8,6 +8,7 @@
  * WRITING on it leaves the pool's stash as it is, for the trainer's stream to wait on. */
 #include "core/abi.h"
 #include "core/thread.h"
+#include "state/samples.h"
 #include "state/staging.h"
 
 #include <fsdp/saver.h>
@@ -28,6 +29,7 @@ struct fsdp_saver {
     bool is_lazy, thread_commits;
     fsdp_plan plan;
     fsdp_pool pool;
+    fsdp_buf samples; /* empty unless the save is lazy */
 
     fsdp_saving saving;
     fsdp_status status;
@@ -72,6 +74,7 @@ void fsdp_saver_free(fsdp_saver *saver)
     fsdp_comm_free(saver->channel);
     fsdp_plan_free(&saver->plan);
     fsdp_pool_free(&saver->pool);
+    fsdp_buf_free(&saver->samples);
     pthread_cond_destroy(&saver->moved_on);
     pthread_mutex_destroy(&saver->lock);
     free(saver);
@@ -108,6 +111,8 @@ static void *work(void *context)
         st = fsdp_saving_compare(s, fsdp_stash_await(&saver->pool.changing, &s->group.err));
     if (st == FSDP_OK)
         st = fsdp_stage(&all_staged, s, &saver->pool);
+    if (st == FSDP_OK && all_staged)
+        st = fsdp_check_samples(&saver->samples, &s->group.err);
     if (all_staged && saver->is_lazy) /* its stream waits for the device */
         move_to(saver, WRITING);
     if (st == FSDP_OK)
@@ -122,6 +127,8 @@ static void *work(void *context)
         st = fsdp_unstaged_first(&unstaged, s);
     if (st == FSDP_OK && unstaged > 0)
         st = fsdp_saving_write(s, 0, unstaged);
+    if (st == FSDP_OK && !all_staged)
+        st = fsdp_check_samples(&saver->samples, &s->group.err);
     move_to(saver, WRITING);
     if (st == FSDP_OK)
         st = fsdp_saving_write(s, unstaged, s->sink->item_count - unstaged);
@@ -181,7 +188,11 @@ fsdp_status fsdp_saver_start(fsdp_saver *saver, const char *path, const fsdp_sta
     /* From here on, a failure of this rank's own reaches the others through the commit. */
     if (!saver->thread_commits)
         st = fsdp_saving_compare(s, FSDP_OK);
-    saver->status = st == FSDP_OK ? fsdp_stage_begin(s, &saver->pool, saver->is_lazy) : st;
+    if (st == FSDP_OK)
+        st = fsdp_stage_begin(s, &saver->pool, saver->is_lazy);
+    if (st == FSDP_OK && saver->is_lazy)
+        st = fsdp_take_samples(&saver->samples, s->plan, &s->group.err);
+    saver->status = st;
     saver->timeout = s->group.timeout;
     if (saver->thread_commits)
         s->group.comm = saver->channel;

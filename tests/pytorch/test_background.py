@@ -82,7 +82,7 @@ def test_a_lazy_save_copies_buffers_at_once_and_holds_the_next_step(wrap):
         state["optim"].step()
         assert gate.opened.is_set()
         pending.result()
-        assert not _global_optimizer_pre_hooks
+        assert len(_global_optimizer_pre_hooks) == 1  # one for all saves
         return expected
 
     expected = run(2, ranks)[0]

@@ -69,6 +69,8 @@ def local(tensor):
 WRITES = {
     "parameter": lambda tensor, slots: tensor.mul_(2),
     "local part": lambda tensor, slots: local(tensor).view(-1)[:1].zero_(),
+    "foreach": lambda tensor, slots: torch._foreach_mul_([tensor], 2),
+    "data": lambda tensor, slots: local(tensor).data.add_(1),
     "moment": lambda tensor, slots: slots["exp_avg"].zero_(),
 }
 
@@ -191,3 +193,16 @@ def test_it_commits_while_the_trainer_sleeps():
     threading.Thread(target=look, daemon=True).start()
     assert committed.wait(60)
     pending.result()
+
+
+def test_a_collective_on_a_parameter_is_seen():
+    def ranks(rank):
+        torch.manual_seed(0)
+        state, opened = trainer(), threading.Event()
+        pending = start(state, opened)
+        dist.all_reduce(state["model"].weight.detach())
+        opened.set()
+        with pytest.raises(fsdp_ckpt.CancelledError, match="'model.weight' changed in place"):
+            pending.result()
+
+    run(2, ranks)

@@ -12,7 +12,8 @@ typedef struct fsdp_saver fsdp_saver;
 
 /* fsdp_saver_start() returns without waiting for staging. Values, buffers, per-rank entries, the
  * memory of a state dict and tensors marked as changing are copied at once; all else must stay as
- * it is until fsdp_saver_wait_staged(), which belongs before the optimizer's next step. */
+ * it is until fsdp_saver_wait_staged(), which belongs before the optimizer's next step. A save
+ * that sees such a tensor change fails with FSDP_ERR_CANCELLED, but it samples only host memory. */
 #define FSDP_SAVER_LAZY UINT64_C(1)
 
 typedef struct fsdp_saver_options {

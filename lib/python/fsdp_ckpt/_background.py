@@ -5,7 +5,6 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import _abi, _signals
@@ -48,11 +47,10 @@ class Pending:
         # Two, so that a thread in result() does not hold up the trainer's next step.
         self._staging, self._ending = threading.RLock(), threading.RLock()
         self._owner, self._trainer = os.getpid(), threading.current_thread()
-        self._unhook: Callable[[], None] = lambda: None
         if guard.versions:
             from ._torch.versions import before_every_step
 
-            self._unhook = before_every_step(self.wait_staged)
+            before_every_step(wait_all_staged)
         _UNHEARD.append(self)
 
     def wait_staged(self) -> None:
@@ -103,7 +101,6 @@ class Pending:
             if channel:
                 channel.flush(ranks.timeout)
         self._guard.close()
-        self._unhook()
 
     def _hear(self) -> None:
         self._was_heard = True
@@ -122,9 +119,9 @@ class Pending:
         self._settle()
         if not self._was_heard and isinstance(self._outcome, Error):
             self._hear()
-            raise from_status(
-                self._outcome.status, f"saving {self._path} failed{consequence}: {self._outcome}"
-            )
+            cause = f" ({self._outcome.__cause__!r})" if self._outcome.__cause__ else ""
+            said = f"saving {self._path} failed{consequence}: {self._outcome}{cause}"
+            raise from_status(self._outcome.status, said)
 
 
 # Saves in flight, and failed ones whose error nobody has seen.

@@ -74,7 +74,9 @@ def revive(stored: Any, own: Any, trust_pickle: bool) -> Any:
     if isinstance(stored, StoredTensor):
         return stored[...] if isinstance(own, np.ndarray) else stored.to_torch()
     if isinstance(own, np.generic) and type(stored) is type(own.item()):
-        return np.array(stored)[()] if type(own)(stored).item() != stored else type(own)(stored)
+        with np.errstate(over="ignore"):
+            typed: Any = np.array(stored).astype(type(own))[()]
+        return typed if typed.item() == stored or stored != stored else np.array(stored)[()]
     if not isinstance(stored, Opaque):
         return stored
     if trust_pickle:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,11 @@ _SAMPLE_SECONDS = 0.01
 _SAMPLES_ASLEEP = 25
 
 
-def before_every_step(action: Callable[[], None]) -> Callable[[], None]:
-    """Of any optimizer, since one outside the state may update a model in it. Gives the undo."""
-    hook = torch.compiler.disable(lambda *step: action())
-    handle = register_optimizer_step_pre_hook(hook)
-    return lambda: handle.remove()
+@cache
+def before_every_step(action: Callable[[], None]) -> None:
+    """Of any optimizer, since one outside the state may update a model in it. The hook stays, since
+    torch may be in the middle of its hooks when a save ends."""
+    register_optimizer_step_pre_hook(torch.compiler.disable(lambda *step: action()))
 
 
 def _with_inner(tensor: Any) -> list[Any]:
