@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from models import FSDP1, fsdp2, whole
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import fsdp_ckpt
@@ -33,7 +33,10 @@ WRAPS = {
 def loss_of(model, step):
     """All ranks have the same batch, so that a world of 1, 2 or 4 gives the same gradients."""
     batch = torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(step))
-    return model(batch).float().square().mean()
+    loss = model(batch).float().square().mean()
+    is_fsdp2 = any(isinstance(module, FSDPModule) for module in model.modules())
+    # The gloo of torch 2.6 sums where FSDP2 asks for the average.
+    return loss / dist.get_world_size() if is_fsdp2 and torch.__version__ < "2.7" else loss
 
 
 def train(state, steps):

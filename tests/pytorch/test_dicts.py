@@ -75,7 +75,7 @@ def test_large_tensors_gather_through_gloo_or_else_the_store(has_gloo):
 
     def ranks(rank):
         line = init_device_mesh("cpu", (2,))
-        state = {"w": distribute_tensor(expected, line, [Shard(0)], src_data_rank=None)}
+        state = {"w": distribute_tensor(expected, line, [Shard(0)])}
         state["blob"] = bytes(9 * 2**20)  # more than the store takes at once
         if has_gloo:
             gathered = fsdp_ckpt.state_dict(state, rank0_only=False)

@@ -229,8 +229,9 @@ def test_a_module_s_own_hooks_and_extra_state_count():
 def test_every_dtype_and_view_round_trips_and_widens_as_torch_does():
     names = "bfloat16 float16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
     names += " float8_e8m0fnu uint16 int64 complex64"
+    names = [name for name in names.split() if hasattr(torch, name)]  # 2.6 lacks float8_e8m0fnu
     patterns = torch.arange(2**16, dtype=torch.int32).to(torch.uint16)
-    state = {name: patterns.clone().view(getattr(torch, name)) for name in names.split()}
+    state = {name: patterns.clone().view(getattr(torch, name)) for name in names}
     grid = torch.arange(12.0).view(3, 4)
     state |= {"t": grid.t(), "gaps": grid[:, ::2], "empty": grid[:0], "flag": torch.tensor(True)}
     state["conj"] = torch.tensor([1 + 2j]).conj()
@@ -243,7 +244,7 @@ def test_every_dtype_and_view_round_trips_and_widens_as_torch_does():
     fsdp_ckpt.load("ckpt", dict(blank))
     assert_exact(blank, state)
     with fsdp_ckpt.open("ckpt") as checkpoint:
-        for name in names.split()[:7]:
+        for name in names[:-3]:
             np.testing.assert_array_equal(checkpoint[name][:], state[name].float().numpy())
     with pytest.raises(fsdp_ckpt.UnsupportedError, match="'s' is a sparse"):
         fsdp_ckpt.save("refused", {"s": grid.to_sparse()})

@@ -49,6 +49,21 @@ def test_hooks_convert_old_entries_under_any_wrapping():
     run(2, ranks)
 
 
+def test_a_hook_may_reshape_a_parameter():
+    def repeat(module, entries, prefix, *_):
+        entries[prefix + "weight"] = entries[prefix + "weight"].repeat(2, 1)
+
+    fsdp_ckpt.save("ckpt", nn.Sequential(saved := nn.Linear(WIDTH, 601, bias=False)))
+
+    def ranks(rank):
+        for wrap in WRAPS.values():
+            (net := nn.Linear(WIDTH, 1202, bias=False)).register_load_state_dict_pre_hook(repeat)
+            fsdp_ckpt.load("ckpt", model := wrap(nn.Sequential(net)))
+            assert_same(weights({"model": model}), [saved.weight.repeat(2, 1)])
+
+    run(2, ranks)
+
+
 def test_weight_norm_s_own_hook_takes_its_old_names():
     old = nn.Sequential(nn.utils.weight_norm(nn.Linear(WIDTH, 600)))
     new = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, 600)))

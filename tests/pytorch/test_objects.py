@@ -115,7 +115,7 @@ def test_an_object_gets_shards_where_it_had_shards(writer):
     run(3, load)
 
 
-def test_a_wrapper_s_weights_are_not_resized():
+def test_a_wrapped_model_must_have_the_stored_weights():
     class Wrapper:
         def __init__(self, model):
             self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
@@ -123,6 +123,8 @@ def test_a_wrapper_s_weights_are_not_resized():
     fsdp_ckpt.save("ckpt", {"model": nn.Linear(2, 3)})
     with pytest.raises(fsdp_ckpt.MismatchError, match=r"'model.weight' is .*\[3, 2\].*\[4, 2\]"):
         fsdp_ckpt.load("ckpt", {"model": Wrapper(nn.Linear(2, 4))})
+    with pytest.raises(fsdp_ckpt.MismatchError, match="has 'model.bias', which your state lacks"):
+        fsdp_ckpt.load("ckpt", {"model": Wrapper(nn.Linear(2, 3, bias=False))})
 
 
 class Phase(enum.Enum):

@@ -233,7 +233,7 @@ class Restorer:
         pairs = self.pair_children(own, stored, name, within)
         wanted = {key: pair.wanted for key, pair in pairs.items()}
         values = {key: pair.value for key, pair in pairs.items()}
-        if within.lent and isinstance(own, Mapping) and (new := strays(own, stored)):
+        if within.lent and isinstance(own, Mapping) and (new := self._gained(own, stored)):
             return self.add_entries(Pair(wanted, like(own, values, own)), new, name, within)
         changed = {key: value for key, value in values.items() if value is not own[key]}
         if changed and (within.lent or not isinstance(own, MutableMapping | list)):
@@ -242,6 +242,13 @@ class Restorer:
             return Pair(wanted, like(own, values, own))
         self.actions += [partial(own.__setitem__, *change) for change in changed.items()]
         return Pair(wanted, own)
+
+    def _gained(self, own: Mapping[Any, Any], stored: Any) -> dict[Any, Any]:
+        """Further tensors beside a module's weights are another model's, so they are unexpected."""
+        new, scene = strays(own, stored), self.survey.scene
+        if new and scene and ROLE_PARAMETER in map(scene.wrapped.role_of, own.values()):
+            return {key: child for key, child in new.items() if is_value(child, StoredTensor)}
+        return new
 
     def add_entries(self, pair: Pair, new: dict[Any, Any], name: str, within: Within) -> Pair:
         """An object that has run may have more to its state than a new one."""

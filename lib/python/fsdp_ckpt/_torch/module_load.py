@@ -18,6 +18,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.nn.modules.module import _WrappedHook
+from torch.nn.parameter import is_lazy
 
 from .._abi import ROLE_BUFFER, ROLE_PARAMETER
 from .._checkpoint import StoredTensor
@@ -113,6 +114,8 @@ class ModuleLoad:
         self.wanted: dict[Any, Any] = {}
         self._loaded: dict[str, Any] = {}
         self._lacking: set[str] = set()
+        self._misshapen: dict[str, StoredTensor] = {}
+        """These count as lacking too, since only a hook can make use of them."""
         self._supplied: set[str] = set()
         """What the checkpoint lacks, and hooks will make."""
         self._taken: dict[str, Any] = {}
@@ -123,6 +126,11 @@ class ModuleLoad:
             if theirs is ABSENT and restorer.selection.takes(full):
                 self._lacking.add(key)
             within = _BUFFER if self._may_resize(key) else _WEIGHT
+            if within is _WEIGHT and isinstance(theirs, StoredTensor):
+                shaped = own.member if isinstance(own, Slice) else own
+                if not is_lazy(own) and theirs.shape != getattr(shaped, "shape", theirs.shape):
+                    self._lacking.add(key)
+                    self._misshapen[key] = theirs
             self.wanted[key], self._loaded[key] = restorer.pair(own, theirs, full, within)
         if stored is ABSENT:
             return
@@ -180,6 +188,7 @@ class ModuleLoad:
         return self._has_hooks or self._is_unset_buffer(name)
 
     def _take(self, others: dict[str, Any]) -> None:
+        others = others | self._misshapen
         taken = {name for name in others if self._is_unset_buffer(name)}
         others_left = {name: others[name] for name in others.keys() - taken}
         if self._has_hooks and (others_left or self._lacking):
@@ -235,7 +244,7 @@ class ModuleLoad:
             self._supplied = self._lacking - missing
         if unexpected - others.keys() - view.entries.keys():
             return set()  # they were renamed, but to no name of ours
-        return others.keys() - unexpected
+        return others.keys() - unexpected - (self._lacking - self._supplied)
 
     def _fill_shard(self, name: str, module: nn.Module, entries: Any, prefix: str, *_: Any) -> None:
         """A last hook. The others have made a whole tensor, of which this rank holds parts."""
@@ -278,6 +287,8 @@ class ModuleLoad:
                 if self._is_unset_buffer(name):
                     module._buffers[key] = value.to(next(module.parameters(), value).device)
                 elif key in module._buffers and module._buffers[key] is view.entries.get(name):
+                    if name in self._supplied:
+                        continue
                     module._buffers[key] = value
         with view.without_fsdp_hooks(), self._sharding_what_hooks_make():
             entries = self._entries(self._supplied, self._taken)
