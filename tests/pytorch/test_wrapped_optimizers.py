@@ -255,6 +255,18 @@ def test_param_names_decide_over_positions():
         fsdp_ckpt.load("misnamed.pt", make(1))
 
 
+def test_stored_names_may_have_a_wrapper_s_prefix():
+    def make(seed):
+        model = wide(seed)
+        return {"model": model, "optim": adamw(model.parameters(), seed)}
+
+    state = train(make(0), range(2))
+    outer = nn.ModuleDict({"_forward_module": state["model"]})
+    fsdp_ckpt.save("ckpt", {**state, "optim": get_state_dict(outer, state["optim"])[1]})
+    assert "optim.state._forward_module.0.bias.step" in stored("ckpt")
+    check_resume(make, "ckpt", weights(train(state, range(2, 4))))
+
+
 def test_pipeline_stages_share_a_key_and_resume_on_another_split():
     def stage(seed, layers=None):
         size = 4 // dist.get_world_size()

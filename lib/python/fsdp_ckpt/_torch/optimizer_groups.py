@@ -32,6 +32,10 @@ def _listed(group: dict[str, Any], key: str) -> list[Any]:
     return [value for _, value in items(unwrap(group.get(key)))]
 
 
+def _cleaned(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+
+
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: setting for key, setting in group.items() if key not in NAME_KEYS}
 
@@ -46,7 +50,7 @@ class Groups:
             for group in view.groups
         ]
         self.keys: dict[str, str] = {}
-        """By our name for a parameter, the key of its stored state, if that is a position."""
+        """By our name for a parameter, the key of its stored state, if that differs."""
         self.wanted: dict[Any, Any] = {}
         self._list: dict[int, dict[str, Any]] = {}
         while "params" in (group := self._find(len(self._list))):
@@ -76,7 +80,9 @@ class Groups:
         if not keys or not all(type(key) is int for key in keys):
             if keys and self._view.is_by_position:
                 raise self._view.nameless()
-            names = list(map(str, keys))
+            names = [_cleaned(str(key)) for key in keys]
+            if names != keys:
+                self.keys = dict(zip(names, map(str, keys), strict=True))
         else:
             names = self._translate() or list(map(str, keys))
             if names == list(map(str, keys)) and len(keys) == len(params):
@@ -102,7 +108,7 @@ class Groups:
             }
 
         def translate(name: str) -> str:
-            clean = ".".join(part for part in name.split(".") if part not in WRAPPERS)
+            clean = _cleaned(name)
             spellings = (name, clean, clean.removeprefix("module."))
             return next((ours[spelling] for spelling in spellings if spelling in ours), clean)
 
