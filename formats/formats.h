@@ -1,8 +1,8 @@
 /* Every format, in the order in which they are asked to recognise an input. */
-#ifndef FSDP_FORMATS_H
-#define FSDP_FORMATS_H
+#ifndef FSDP_FORMATS_FORMATS_H
+#define FSDP_FORMATS_FORMATS_H
 
-#include "core/format.h"
+#include "copy/format.h"
 
 extern const fsdp_format fsdp_hdf5_format;
 extern const fsdp_format fsdp_dcp_format;

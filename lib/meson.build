@@ -1,9 +1,15 @@
 library_sources = []
-subdir('comm')
-subdir('core')
+subdir('util')
+subdir('tensor')
+subdir('tree')
+subdir('storage')
 subdir('device')
-subdir('engine')
+subdir('comm')
+subdir('copy')
+subdir('checkpoint')
+subdir('ops')
 subdir('state')
+subdir('model')
 
 public_includes = include_directories('include')
 private_includes = [public_includes, include_directories('.', '..')]

@@ -28,22 +28,22 @@ support = declare_dependency(
 executable('showcase', 'support/showcase.c', dependencies: [support, fsdp_dep])
 
 foreach name : [
-  'core/test_box',
-  'core/test_cast',
-  'core/test_crc',
-  'core/test_files',
-  'engine/test_budget',
-  'engine/test_commit',
-  'engine/test_damage',
-  'engine/test_property',
-  'engine/test_team',
-  'engine/test_team_control',
+  'tensor/test_box',
+  'tensor/test_cast',
+  'util/test_crc',
+  'storage/test_files',
+  'copy/test_budget',
+  'checkpoint/test_commit',
+  'checkpoint/test_damage',
+  'copy/test_property',
+  'ops/test_operations',
+  'ops/test_control',
   'formats/test_inputs',
   'formats/test_pickle',
   'formats/test_tokens',
   'state/test_copies',
   'state/test_load',
-  'state/test_model',
+  'model/test_model',
   'state/test_ranks',
   'state/test_save',
 ]
@@ -62,7 +62,7 @@ foreach name, world_sizes : {
   'state/test_dicts': [1, 2, 3, 4, 5],
   'state/test_memory': [4],
   'state/test_saver': [1, 2, 3, 4, 5, -2, -5],
-  'state/test_summon': [1, 2, 3, 4, 5],
+  'model/test_summon': [1, 2, 3, 4, 5],
 }
   if not mpi.found()
     test(name, find_program('sh'), args: ['-c', 'echo "skipped: built without MPI"; exit 77'])

@@ -1,7 +1,7 @@
 #include "formats/dcp/describe.h"
 
-#include "formats/listed.h"
-#include "formats/torch/emit.h"
+#include "formats/common/archive/listed.h"
+#include "formats/common/pickle/emit.h"
 
 #define METADATA_MODULE "torch.distributed.checkpoint.metadata"
 

@@ -1,13 +1,13 @@
 /* Making DCP's .metadata: a pickle of torch's own classes, as torch 2.4 and later read it. */
-#ifndef FSDP_DCP_DESCRIBE_H
-#define FSDP_DCP_DESCRIBE_H
+#ifndef FSDP_FORMATS_DCP_DESCRIBE_H
+#define FSDP_FORMATS_DCP_DESCRIBE_H
 
-#include "formats/torch/pack.h"
+#include "formats/common/archive/pack.h"
 
 /* The items of its three dicts, so far. Start from {0}. */
 typedef struct fsdp_dcp_description {
     fsdp_buf entries, paths, storage;
-    fsdp_buf listed; /* see formats/listed.h */
+    fsdp_buf listed; /* see formats/common/archive/listed.h */
 } fsdp_dcp_description;
 
 typedef struct fsdp_dcp_item {

@@ -1,13 +1,13 @@
 /* PyTorch's distributed checkpoint (DCP), in the four ways that it can fill a directory. */
+#include "formats/common/foreign.h"
+#include "formats/common/join/join.h"
+#include "formats/common/notes.h"
+#include "formats/common/probe.h"
+#include "formats/common/source/storages.h"
 #include "formats/dcp/metadata.h"
 #include "formats/dcp/sharded_safetensors.h"
 #include "formats/dcp/write.h"
-#include "formats/foreign.h"
 #include "formats/formats.h"
-#include "formats/glance.h"
-#include "formats/notes.h"
-#include "formats/ranks/join.h"
-#include "formats/torch/stores.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -27,11 +27,11 @@ typedef enum {
     SAFETENSORS = 'S'
 } variant;
 
-static bool metadata_is_torchs(const fsdp_glance *glance)
+static bool metadata_is_torchs(const fsdp_probe *probe)
 {
     fsdp_buf path = {0}, start = {0};
-    bool found = fsdp_os_read_part(&start, NULL, fsdp_path_join(&path, glance->path, METADATA), 0,
-                                   FSDP_GLANCE_SIZE, NULL) == FSDP_OK &&
+    bool found = fsdp_os_read_part(&start, NULL, fsdp_path_join(&path, probe->path, METADATA), 0,
+                                   FSDP_PROBE_SIZE, NULL) == FSDP_OK &&
                  memmem(start.data, start.size, "torch.distributed", strlen("torch.distributed"));
 
     fsdp_buf_free(&path);
@@ -45,22 +45,22 @@ static bool is_accelerates(const char *name)
                                   fnmatch("optimizer_[0-9]*", name, 0) == 0);
 }
 
-static variant variant_of(const fsdp_glance *glance)
+static variant variant_of(const fsdp_probe *probe)
 {
-    bool has_metadata = fsdp_glance_has(glance, METADATA);
+    bool has_metadata = fsdp_probe_has(probe, METADATA);
 
-    if (!has_metadata && fsdp_glance_has(glance, RANK_METADATA_GLOB))
+    if (!has_metadata && fsdp_probe_has(probe, RANK_METADATA_GLOB))
         return PER_RANK;
-    if (fsdp_glance_has(glance, "*.distcp") || (has_metadata && metadata_is_torchs(glance)))
+    if (fsdp_probe_has(probe, "*.distcp") || (has_metadata && metadata_is_torchs(probe)))
         return PLAIN;
-    if (fsdp_glance_has(glance, "pytorch_model_fsdp_0"))
+    if (fsdp_probe_has(probe, "pytorch_model_fsdp_0"))
         return ACCELERATE;
-    return fsdp_glance_has(glance, FSDP_DCP_SAFETENSORS_GLOB) ? SAFETENSORS : NOT_DCP;
+    return fsdp_probe_has(probe, FSDP_DCP_SAFETENSORS_GLOB) ? SAFETENSORS : NOT_DCP;
 }
 
-static bool recognise(const fsdp_glance *glance)
+static bool recognise(const fsdp_probe *probe)
 {
-    return variant_of(glance) != NOT_DCP;
+    return variant_of(probe) != NOT_DCP;
 }
 
 static fsdp_status add_metadata(fsdp_buf *out, const char *directory, const char *name,
@@ -92,36 +92,35 @@ static fsdp_status add_metadata(fsdp_buf *out, const char *directory, const char
 }
 
 /* Data files tell of ranks too, whose metadata may be the last. */
-static fsdp_status check_ranks(const fsdp_glance *glance, const fsdp_buf *list, fsdp_error *err)
+static fsdp_status check_ranks(const fsdp_probe *probe, const fsdp_buf *list, fsdp_error *err)
 {
     size_t count = list->size / sizeof(char *);
     fsdp_buf ranks = {0};
     uint64_t world_size = 0;
     fsdp_status st;
 
-    for (const char *name = NULL; (name = fsdp_next_name(&glance->contents, name));)
+    for (const char *name = NULL; (name = fsdp_next_name(&probe->contents, name));)
         if (fnmatch("__[0-9]*_*.distcp", name, 0) == 0 || fnmatch(RANK_METADATA_GLOB, name, 0) == 0)
             world_size =
                 fsdp_max(world_size, fsdp_min(strtoull(name + 2, NULL, 10), FSDP_MAX_FILES) + 1);
     for (size_t i = 0; i < count; i++)
         fsdp_buf_u64(&ranks, strtoull(((const char **)list->data)[i] + 2, NULL, 10));
-    st =
-        fsdp_check_ranks_present(&ranks, world_size, glance->path, *(const char **)list->data, err);
+    st = fsdp_check_ranks_present(&ranks, world_size, probe->path, *(const char **)list->data, err);
     fsdp_buf_free(&ranks);
     return st;
 }
 
-static fsdp_status index_ranks(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err)
+static fsdp_status index_ranks(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
     fsdp_buf list = {0};
-    fsdp_status st = fsdp_glance_match(&list, glance, RANK_METADATA_GLOB, err);
+    fsdp_status st = fsdp_probe_match(&list, probe, RANK_METADATA_GLOB, err);
     fsdp_error missing = {0};
 
-    if (st == FSDP_OK && check_ranks(glance, &list, &missing) != FSDP_ERR_DAMAGED)
+    if (st == FSDP_OK && check_ranks(probe, &list, &missing) != FSDP_ERR_DAMAGED)
         st = fsdp_error_pass(err, &missing);
     fsdp_buf_sized(out, missing.message, strlen(missing.message));
     for (size_t i = 0; st == FSDP_OK && i < list.size / sizeof(char *); i++)
-        st = add_metadata(out, glance->path, ((const char **)list.data)[i], err);
+        st = add_metadata(out, probe->path, ((const char **)list.data)[i], err);
     fsdp_buf_free(&list);
     return st;
 }
@@ -147,10 +146,10 @@ static void list_left_out(fsdp_buf *out, const char *const *names, size_t count)
     fsdp_buf_free(&text);
 }
 
-static fsdp_status index_accelerate(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err)
+static fsdp_status index_accelerate(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
     fsdp_buf list = {0}, name = {0};
-    fsdp_status st = fsdp_glance_match(&list, glance, "*", err);
+    fsdp_status st = fsdp_probe_match(&list, probe, "*", err);
     const char **names = (const char **)list.data;
     size_t count = list.size / sizeof *names;
 
@@ -159,7 +158,7 @@ static fsdp_status index_accelerate(fsdp_buf *out, const fsdp_glance *glance, fs
         if (!is_accelerates(names[i]))
             continue;
         fsdp_path_join(&name, names[i], METADATA);
-        st = name.failed ? fsdp_fail_memory(err) : add_metadata(out, glance->path, name.data, err);
+        st = name.failed ? fsdp_fail_memory(err) : add_metadata(out, probe->path, name.data, err);
         if (st == FSDP_ERR_DAMAGED) /* it is missing, and so listed as empty */
             st = FSDP_OK;
     }
@@ -168,19 +167,19 @@ static fsdp_status index_accelerate(fsdp_buf *out, const fsdp_glance *glance, fs
     return st;
 }
 
-static fsdp_status read_index(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err)
+static fsdp_status read_index(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
-    variant kind = variant_of(glance);
+    variant kind = variant_of(probe);
 
     fsdp_buf_uint(out, kind, 1);
     if (kind == SAFETENSORS)
-        return fsdp_dcp_list_safetensors(out, glance, err);
+        return fsdp_dcp_list_safetensors(out, probe, err);
     if (kind == ACCELERATE)
-        return index_accelerate(out, glance, err);
+        return index_accelerate(out, probe, err);
     if (kind == PER_RANK)
-        return index_ranks(out, glance, err);
+        return index_ranks(out, probe, err);
     fsdp_buf_sized(out, "", 0);
-    return add_metadata(out, glance->path, METADATA, err);
+    return add_metadata(out, probe->path, METADATA, err);
 }
 
 static bool next_metadata(fsdp_dcp_metadata *out, fsdp_cursor *in)
@@ -288,7 +287,7 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
 {
     fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
     uint64_t kind = fsdp_take_uint(&in, 1);
-    fsdp_status st = fsdp_stores_init(source, err);
+    fsdp_status st = fsdp_storages_init(source, err);
     const char *left_out;
     size_t size = 0;
 

@@ -1,7 +1,7 @@
 format_sources += files(
-    'metadata.c',
   'describe.c',
   'format.c',
+  'metadata.c',
   'nesting.c',
   'sharded_safetensors.c',
   'storage.c',

@@ -2,12 +2,12 @@
  * Classes are matched by name alone, since they have moved from module to module. */
 #include "formats/dcp/metadata.h"
 
+#include "formats/common/archive/listed.h"
+#include "formats/common/archive/tree.h"
+#include "formats/common/join/join.h"
+#include "formats/common/source/pieces.h"
 #include "formats/dcp/nesting.h"
 #include "formats/dcp/storage.h"
-#include "formats/listed.h"
-#include "formats/ranks/join.h"
-#include "formats/torch/pieces.h"
-#include "formats/torch/tree.h"
 
 typedef struct {
     fsdp_source *source;
@@ -53,7 +53,7 @@ static fsdp_status add_chunk(reader *r, fsdp_tensor *tensor, const fsdp_py *name
             "it was saved with serialization_format=SAFETENSORS, which this release cannot read");
     if (st != FSDP_OK)
         return st;
-    piece.store = fsdp_store_new(r->source, &archive, NULL);
+    piece.store = fsdp_tensor_storage_new(r->source, &archive, NULL);
     if (!piece.store)
         return fsdp_fail_memory(err);
     fsdp_piece_list_add(&r->pieces, &box, &piece);

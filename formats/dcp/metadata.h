@@ -1,8 +1,8 @@
 /* Reading one of DCP's pickled metadata files, and the values that it points to. */
-#ifndef FSDP_DCP_METADATA_H
-#define FSDP_DCP_METADATA_H
+#ifndef FSDP_FORMATS_DCP_METADATA_H
+#define FSDP_FORMATS_DCP_METADATA_H
 
-#include "core/source.h"
+#include "copy/source.h"
 
 typedef struct fsdp_dcp_metadata {
     const char *name; /* relative to the source's path */

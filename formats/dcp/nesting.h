@@ -1,9 +1,9 @@
 /* Putting DCP's flattened items back into a tree, by the paths in its `planner_data`. */
-#ifndef FSDP_DCP_NESTING_H
-#define FSDP_DCP_NESTING_H
+#ifndef FSDP_FORMATS_DCP_NESTING_H
+#define FSDP_FORMATS_DCP_NESTING_H
 
-#include "core/node.h"
-#include "formats/torch/match.h"
+#include "formats/common/pickle/match.h"
+#include "tree/node.h"
 
 /* How many keys lead to the item: its path's, if that spells its name, else 1, the name itself. */
 size_t fsdp_dcp_depth(const fsdp_py *name, const fsdp_py *path);

@@ -1,21 +1,21 @@
 #include "formats/dcp/sharded_safetensors.h"
 
-#include "formats/glance.h"
-#include "formats/listing.h"
-#include "formats/notes.h"
-#include "formats/ranks/join.h"
+#include "formats/common/join/join.h"
+#include "formats/common/listing.h"
+#include "formats/common/notes.h"
+#include "formats/common/probe.h"
 #include "formats/safetensors/header.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-fsdp_status fsdp_dcp_list_safetensors(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err)
+fsdp_status fsdp_dcp_list_safetensors(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
     fsdp_buf list = {0};
-    fsdp_status st = fsdp_glance_match(&list, glance, FSDP_DCP_SAFETENSORS_GLOB, err);
+    fsdp_status st = fsdp_probe_match(&list, probe, FSDP_DCP_SAFETENSORS_GLOB, err);
 
     for (size_t i = 0; st == FSDP_OK && i < list.size / sizeof(char *); i++)
-        st = fsdp_listing_add(out, glance->path, ((const char **)list.data)[i], err);
+        st = fsdp_listing_add(out, probe->path, ((const char **)list.data)[i], err);
     fsdp_buf_free(&list);
     return st;
 }

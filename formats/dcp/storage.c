@@ -1,8 +1,8 @@
 #include "formats/dcp/storage.h"
 
-#include "core/crc.h"
-#include "formats/glance.h"
-#include "formats/torch/stores.h"
+#include "formats/common/probe.h"
+#include "formats/common/source/storages.h"
+#include "util/crc.h"
 
 #include <limits.h>
 #include <stdlib.h>
@@ -92,7 +92,7 @@ static fsdp_status number_files(fsdp_interner *numbers, fsdp_source *source, con
         fsdp_buf_printf(&relative, "%.*s%s", directory_size, name, paths[i]);
         if (st == FSDP_OK)
             st = relative.failed ? fsdp_fail_memory(err)
-                                 : fsdp_stores_add_file(&number, source, relative.data, err);
+                                 : fsdp_storages_add_file(&number, source, relative.data, err);
     }
     fsdp_interner_free(&seen);
     fsdp_buf_free(&relative);
@@ -200,7 +200,7 @@ fsdp_status fsdp_dcp_storage_read(fsdp_dcp_storage *storage, fsdp_source *source
         if (st != FSDP_OK)
             break;
         extent.file += first_file;
-        fsdp_stores_expect(source, extent.file, extent.offset + extent.size);
+        fsdp_storages_expect(source, extent.file, extent.offset + extent.size);
         st = add_item(storage, data->items.at[i], &extent, err);
     }
     fsdp_interner_free(&files);

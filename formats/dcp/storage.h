@@ -1,11 +1,11 @@
 /* The `storage_data` of DCP's metadata: which range of which file holds each item. */
-#ifndef FSDP_DCP_STORAGE_H
-#define FSDP_DCP_STORAGE_H
+#ifndef FSDP_FORMATS_DCP_STORAGE_H
+#define FSDP_FORMATS_DCP_STORAGE_H
 
-#include "core/intern.h"
-#include "core/source.h"
-#include "formats/torch/match.h"
-#include "formats/torch/range.h"
+#include "copy/source.h"
+#include "formats/common/pickle/match.h"
+#include "formats/common/zip/range.h"
+#include "tree/intern.h"
 
 #define FSDP_DCP_MAX_NAME_SIZE (64 * FSDP_KIB)
 

@@ -2,10 +2,10 @@
  * the same rules. The names of a tied tensor share its chunks. */
 #include "formats/dcp/write.h"
 
-#include "core/repr.h"
+#include "formats/common/archive/listed.h"
+#include "formats/common/pickle/emit.h"
 #include "formats/dcp/describe.h"
-#include "formats/listed.h"
-#include "formats/torch/emit.h"
+#include "tree/repr.h"
 
 #include <stdlib.h>
 #include <string.h>

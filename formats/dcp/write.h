@@ -1,9 +1,9 @@
 /* Writing a DCP directory: a data file __<rank>_0.<save id>.distcp for each shard, and .metadata,
  * whose arrival is the commit. */
-#ifndef FSDP_DCP_WRITE_H
-#define FSDP_DCP_WRITE_H
+#ifndef FSDP_FORMATS_DCP_WRITE_H
+#define FSDP_FORMATS_DCP_WRITE_H
 
-#include "core/format.h"
+#include "copy/format.h"
 
 /* A .metadata that another program wrote has no save id, and is FSDP_ERR_DAMAGED to it. */
 extern const fsdp_scheme fsdp_dcp_scheme;

@@ -1,8 +1,8 @@
 #define ZSTD_STATIC_LINKING_ONLY /* for the number of one parameter; no such function is called */
 #include "formats/hdf5/codec.h"
 
-#include "core/dtype.h"
-#include "core/vector.h"
+#include "tensor/dtype.h"
+#include "util/vector.h"
 
 #include <string.h>
 

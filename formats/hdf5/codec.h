@@ -1,8 +1,8 @@
 /* Chunks as HDF5's shuffle filter followed by registered filter 32015 (zstd) would make them. */
-#ifndef FSDP_HDF5_CODEC_H
-#define FSDP_HDF5_CODEC_H
+#ifndef FSDP_FORMATS_HDF5_CODEC_H
+#define FSDP_FORMATS_HDF5_CODEC_H
 
-#include "core/bytes.h"
+#include "util/bytes.h"
 
 #include <zstd.h>
 

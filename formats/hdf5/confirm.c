@@ -1,8 +1,8 @@
 #include "formats/hdf5/confirm.h"
 
-#include "core/crc.h"
+#include "formats/common/notes.h"
 #include "formats/hdf5/read.h"
-#include "formats/notes.h"
+#include "tensor/box_crc.h"
 
 #define BLOCKS_PER_WINDOW (FSDP_WINDOW_SIZE / FSDP_BLOCK_SIZE)
 

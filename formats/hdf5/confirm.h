@@ -1,6 +1,6 @@
 /* What fingerprints can stand in for, when a table or the manifest fails its own CRC. */
-#ifndef FSDP_HDF5_CONFIRM_H
-#define FSDP_HDF5_CONFIRM_H
+#ifndef FSDP_FORMATS_HDF5_CONFIRM_H
+#define FSDP_FORMATS_HDF5_CONFIRM_H
 
 #include "formats/hdf5/shards.h"
 

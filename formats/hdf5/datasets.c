@@ -1,9 +1,9 @@
 #include "formats/hdf5/datasets.h"
 
-#include "core/dtype.h"
 #include "formats/hdf5/codec.h"
 #include "formats/hdf5/names.h"
 #include "formats/hdf5/types.h"
+#include "tensor/dtype.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* A shard as other HDF5 programs see it: a dataset for each piece of its table. */
-#ifndef FSDP_HDF5_DATASETS_H
-#define FSDP_HDF5_DATASETS_H
+#ifndef FSDP_FORMATS_HDF5_DATASETS_H
+#define FSDP_FORMATS_HDF5_DATASETS_H
 
 #include "formats/hdf5/frame.h"
 #include "formats/hdf5/table.h"

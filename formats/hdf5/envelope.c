@@ -1,7 +1,7 @@
 #include "formats/hdf5/envelope.h"
 
-#include "core/crc.h"
 #include "formats/hdf5/print.h"
+#include "util/crc.h"
 
 #include <stdio.h>
 #include <string.h>

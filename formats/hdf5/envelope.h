@@ -1,10 +1,10 @@
 /* The envelope of the manifest and of a file's header: a JSON object that starts with the CRC of
  * the rest of its own text, and then says which format, version and save it belongs to. */
-#ifndef FSDP_HDF5_ENVELOPE_H
-#define FSDP_HDF5_ENVELOPE_H
+#ifndef FSDP_FORMATS_HDF5_ENVELOPE_H
+#define FSDP_FORMATS_HDF5_ENVELOPE_H
 
-#include "core/os.h"
 #include "formats/hdf5/tokens.h"
+#include "storage/os.h"
 
 /* A file states the oldest version that reads it right. Version 2 has copies that differ. */
 #define FSDP_H5_FIRST_VERSION 1

@@ -1,9 +1,9 @@
 /* The native format: recognising it and opening it. */
-#include "core/crc.h"
 #include "formats/formats.h"
 #include "formats/hdf5/confirm.h"
 #include "formats/hdf5/tree.h"
 #include "formats/hdf5/write.h"
+#include "util/crc.h"
 
 #include <string.h>
 
@@ -15,20 +15,20 @@ enum {
     INDEX_OF_FILE = 'F'
 };
 
-static bool recognise(const fsdp_glance *glance)
+static bool recognise(const fsdp_probe *probe)
 {
     fsdp_buf path = {0}, start = {0};
     fsdp_save_id id;
     bool ours;
 
-    if (!glance->is_directory)
-        return fsdp_envelope_resembles(glance->contents.data, glance->contents.size);
-    for (const char *name = NULL; (name = fsdp_next_name(&glance->contents, name));)
+    if (!probe->is_directory)
+        return fsdp_envelope_resembles(probe->contents.data, probe->contents.size);
+    for (const char *name = NULL; (name = fsdp_next_name(&probe->contents, name));)
         if (fsdp_h5_is_shard_name(&id, name) ||
             fsdp_save_id_parse(&id, name, MARKER_PREFIX, ".tmp"))
             return true;
-    ours = fsdp_os_read_part(&start, NULL, fsdp_path_join(&path, glance->path, FSDP_H5_MANIFEST), 0,
-                             FSDP_GLANCE_SIZE, NULL) == FSDP_OK &&
+    ours = fsdp_os_read_part(&start, NULL, fsdp_path_join(&path, probe->path, FSDP_H5_MANIFEST), 0,
+                             FSDP_PROBE_SIZE, NULL) == FSDP_OK &&
            fsdp_envelope_resembles(start.data, start.size);
     fsdp_buf_free(&path);
     fsdp_buf_free(&start);
@@ -63,59 +63,59 @@ static fsdp_status only_a_part(const char *path, const char *what, fsdp_error *e
     return FSDP_ERR_ARGUMENT;
 }
 
-/* The glance and the manifest are separate reads, and a save may have come between them. */
-static fsdp_status check_not_replaced(const fsdp_glance *glance, fsdp_error *err)
+/* The probe and the manifest are separate reads, and a save may have come between them. */
+static fsdp_status check_not_replaced(const fsdp_probe *probe, fsdp_error *err)
 {
     fsdp_buf now = {0};
-    fsdp_status st = fsdp_os_read_part(&now, NULL, glance->path, 0, FSDP_H5_HEADER_SIZE, err);
+    fsdp_status st = fsdp_os_read_part(&now, NULL, probe->path, 0, FSDP_H5_HEADER_SIZE, err);
 
     if (st == FSDP_OK &&
-        (now.size != FSDP_H5_HEADER_SIZE || memcmp(now.data, glance->contents.data, now.size) != 0))
+        (now.size != FSDP_H5_HEADER_SIZE || memcmp(now.data, probe->contents.data, now.size) != 0))
         st = fsdp_fail(err, FSDP_ERR_REPLACED, "%s was replaced while being read; try again",
-                       glance->path);
+                       probe->path);
     fsdp_buf_free(&now);
     return st;
 }
 
-static fsdp_status read_file_index(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err)
+static fsdp_status read_file_index(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
     char start[FSDP_H5_HEADER_SIZE];
     fsdp_h5_header header;
     uint64_t size, file_size;
     fsdp_status st;
 
-    if (strcmp(fsdp_path_base(glance->path), FSDP_H5_MANIFEST) == 0)
-        return only_a_part(glance->path, "the manifest", err);
-    if (glance->contents.size < FSDP_H5_HEADER_SIZE)
-        return fsdp_damaged(err, "%s: the file is truncated", glance->path);
-    memcpy(start, glance->contents.data, sizeof start);
+    if (strcmp(fsdp_path_base(probe->path), FSDP_H5_MANIFEST) == 0)
+        return only_a_part(probe->path, "the manifest", err);
+    if (probe->contents.size < FSDP_H5_HEADER_SIZE)
+        return fsdp_damaged(err, "%s: the file is truncated", probe->path);
+    memcpy(start, probe->contents.data, sizeof start);
     fsdp_envelope_repair(start, sizeof start);
     st = fsdp_h5_header_parse(&header, start, err);
     size = header.record.data_end - header.manifest_offset;
     if (st == FSDP_OK)
         st = fsdp_h5_check_size(size, "manifest", err);
     if (st != FSDP_OK) {
-        fsdp_error_prefix(err, "%s", glance->path);
+        fsdp_error_prefix(err, "%s", probe->path);
         return st;
     }
     if (!header.is_full)
-        return only_a_part(glance->path, "one shard", err);
+        return only_a_part(probe->path, "one shard", err);
     fsdp_buf_uint(out, INDEX_OF_FILE, 1);
     fsdp_buf_add(out, start, sizeof start);
-    st = fsdp_os_read_part(out, &file_size, glance->path, header.manifest_offset, size, err);
+    st = fsdp_os_read_part(out, &file_size, probe->path, header.manifest_offset, size, err);
     if (st == FSDP_OK)
-        st = check_not_replaced(glance, err);
+        st = check_not_replaced(probe, err);
     if (st == FSDP_OK && file_size < header.record.data_end)
         return fsdp_damaged(err,
                             "%s: the file is truncated: it has %" PRIu64 " bytes, not %" PRIu64,
-                            glance->path, file_size, header.record.size);
+                            probe->path, file_size, header.record.size);
     return st;
 }
 
-static fsdp_status read_index(fsdp_buf *out, const fsdp_glance *glance, fsdp_error *err)
+static fsdp_status read_index(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
-    return glance->is_directory ? read_directory_index(out, glance->path, err)
-                                : read_file_index(out, glance, err);
+    return probe->is_directory ? read_directory_index(out, probe->path, err)
+                               : read_file_index(out, probe, err);
 }
 
 static fsdp_status read_heap(fsdp_buf *out, void *context, const fsdp_h5_heap_place *place,

@@ -4,10 +4,10 @@
  * datasets, through a file driver that answers its requests for data space with those places,
  * drops its data writes, and keeps all else in two buffers: the frame. So libhdf5 never meets an
  * I/O error (it does not survive one), takes no file lock, and is never in a worker's way. */
-#ifndef FSDP_HDF5_FRAME_H
-#define FSDP_HDF5_FRAME_H
+#ifndef FSDP_FORMATS_HDF5_FRAME_H
+#define FSDP_FORMATS_HDF5_FRAME_H
 
-#include "core/bytes.h"
+#include "util/bytes.h"
 
 #include <hdf5.h>
 

@@ -1,6 +1,6 @@
 #include "formats/hdf5/header.h"
 
-#include "core/format.h"
+#include "copy/format.h"
 #include "formats/hdf5/print.h"
 
 #include <stdio.h>

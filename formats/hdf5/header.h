@@ -4,8 +4,8 @@
  *   | header | superblock | table, blocks | values [, manifest] | HDF5 metadata |
  *
  * The superblock and the HDF5 metadata, which only libhdf5 understands, are the "frame". */
-#ifndef FSDP_HDF5_HEADER_H
-#define FSDP_HDF5_HEADER_H
+#ifndef FSDP_FORMATS_HDF5_HEADER_H
+#define FSDP_FORMATS_HDF5_HEADER_H
 
 #include "formats/hdf5/envelope.h"
 

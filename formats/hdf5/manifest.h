@@ -1,8 +1,8 @@
 /* The manifest, apart from its tree. docs/format.md is the specification. */
-#ifndef FSDP_HDF5_MANIFEST_H
-#define FSDP_HDF5_MANIFEST_H
+#ifndef FSDP_FORMATS_HDF5_MANIFEST_H
+#define FSDP_FORMATS_HDF5_MANIFEST_H
 
-#include "core/format.h"
+#include "copy/format.h"
 #include "formats/hdf5/header.h"
 
 /* A tensor as it is stored. Tables refer to it by its place in the manifest's list. */

@@ -1,7 +1,7 @@
 #include "formats/hdf5/manifest.h"
 
-#include "core/copies.h"
 #include "formats/hdf5/print.h"
+#include "tree/copies.h"
 
 /* A list that tensors refer to by number, each entry stored once. */
 typedef struct {

@@ -1,6 +1,6 @@
 /* The names of datasets. */
-#ifndef FSDP_HDF5_NAMES_H
-#define FSDP_HDF5_NAMES_H
+#ifndef FSDP_FORMATS_HDF5_NAMES_H
+#define FSDP_FORMATS_HDF5_NAMES_H
 
 #include "formats/hdf5/table.h"
 

@@ -1,6 +1,6 @@
 #include "formats/hdf5/print.h"
 
-#include "core/json.h"
+#include "tree/json.h"
 
 #include <stdio.h>
 #include <string.h>

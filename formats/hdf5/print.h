@@ -1,8 +1,8 @@
 /* Appending JSON to a buffer, with no tree in between. A failure stays in the buffer. */
-#ifndef FSDP_HDF5_PRINT_H
-#define FSDP_HDF5_PRINT_H
+#ifndef FSDP_FORMATS_HDF5_PRINT_H
+#define FSDP_FORMATS_HDF5_PRINT_H
 
-#include "core/bytes.h"
+#include "util/bytes.h"
 
 /* Each of these first puts the comma that a value needs after another. */
 

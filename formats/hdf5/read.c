@@ -1,7 +1,7 @@
 #include "formats/hdf5/read.h"
 
-#include "core/crc.h"
 #include "formats/hdf5/codec.h"
+#include "util/crc.h"
 
 #include <string.h>
 

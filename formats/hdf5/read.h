@@ -1,6 +1,6 @@
 /* Reading pieces from shards: pread, a checksum for each block, and no libhdf5. */
-#ifndef FSDP_HDF5_READ_H
-#define FSDP_HDF5_READ_H
+#ifndef FSDP_FORMATS_HDF5_READ_H
+#define FSDP_FORMATS_HDF5_READ_H
 
 #include "formats/hdf5/table.h"
 

@@ -1,8 +1,8 @@
 /* The shards of a checkpoint that is being read. Each is opened when first needed, and
  * only as far as reading depends on it: damage to its header or to HDF5's metadata is left for
  * fsdp_h5_shard_check() to find. */
-#ifndef FSDP_HDF5_SHARDS_H
-#define FSDP_HDF5_SHARDS_H
+#ifndef FSDP_FORMATS_HDF5_SHARDS_H
+#define FSDP_FORMATS_HDF5_SHARDS_H
 
 #include "formats/hdf5/table.h"
 

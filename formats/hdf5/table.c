@@ -1,6 +1,6 @@
 #include "formats/hdf5/table.h"
 
-#include "core/crc.h"
+#include "util/crc.h"
 
 #include <stdlib.h>
 #include <string.h>

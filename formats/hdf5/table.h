@@ -2,11 +2,11 @@
  *
  * The structs here are the bytes on disk. Blocks stay there, to be read or written a few at a
  * time, so memory does not grow with the checkpoint's size. */
-#ifndef FSDP_HDF5_TABLE_H
-#define FSDP_HDF5_TABLE_H
+#ifndef FSDP_FORMATS_HDF5_TABLE_H
+#define FSDP_FORMATS_HDF5_TABLE_H
 
-#include "core/files.h"
 #include "formats/hdf5/manifest.h"
+#include "storage/files.h"
 
 enum {
     FSDP_H5_PLAIN = 0,

@@ -1,6 +1,6 @@
 #include "formats/hdf5/tokens.h"
 
-#include "core/json.h"
+#include "tree/json.h"
 
 #include <string.h>
 

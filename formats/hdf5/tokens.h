@@ -3,10 +3,10 @@
  * A manifest can have millions of values, and Jansson's tree of them costs ten times the time and
  * twice the memory of the catalog that is read from it. So this follows the structure itself, and
  * takes plain strings and integers as they stand. Every other scalar goes to Jansson. */
-#ifndef FSDP_HDF5_TOKENS_H
-#define FSDP_HDF5_TOKENS_H
+#ifndef FSDP_FORMATS_HDF5_TOKENS_H
+#define FSDP_FORMATS_HDF5_TOKENS_H
 
-#include "core/node.h"
+#include "tree/node.h"
 
 typedef enum {
     FSDP_TOKEN_NULL,

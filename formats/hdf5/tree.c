@@ -1,9 +1,9 @@
 #include "formats/hdf5/tree.h"
 
-#include "core/crc.h"
-#include "core/holders.h"
-#include "core/json.h"
 #include "formats/hdf5/print.h"
+#include "tree/holders.h"
+#include "tree/json.h"
+#include "util/crc.h"
 
 #include <math.h>
 #include <string.h>

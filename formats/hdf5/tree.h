@@ -1,7 +1,7 @@
 /* The tree as the manifest's JSON. Plain JSON serves where it is exact, and tagged objects where
  * it is not. Large values and pickles go into a shard's heap; our writer uses shard 0's. */
-#ifndef FSDP_HDF5_TREE_H
-#define FSDP_HDF5_TREE_H
+#ifndef FSDP_FORMATS_HDF5_TREE_H
+#define FSDP_FORMATS_HDF5_TREE_H
 
 #include "formats/hdf5/tokens.h"
 

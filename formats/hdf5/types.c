@@ -1,6 +1,6 @@
 #include "formats/hdf5/types.h"
 
-#include "core/dtype.h"
+#include "tensor/dtype.h"
 
 static hid_t kept_if(bool ok, hid_t type)
 {

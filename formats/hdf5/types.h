@@ -1,6 +1,6 @@
 /* Dtypes as HDF5 datatypes. */
-#ifndef FSDP_HDF5_TYPES_H
-#define FSDP_HDF5_TYPES_H
+#ifndef FSDP_FORMATS_HDF5_TYPES_H
+#define FSDP_FORMATS_HDF5_TYPES_H
 
 #include <fsdp/base.h>
 

@@ -2,11 +2,11 @@
  * as they come. So workers share nothing but one counter a shard, and libhdf5 comes in last. */
 #include "formats/hdf5/write.h"
 
-#include "core/crc.h"
 #include "formats/hdf5/codec.h"
 #include "formats/hdf5/datasets.h"
 #include "formats/hdf5/names.h"
 #include "formats/hdf5/tree.h"
+#include "util/crc.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>

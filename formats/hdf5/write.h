@@ -1,8 +1,8 @@
 /* The native format's sink. */
-#ifndef FSDP_HDF5_WRITE_H
-#define FSDP_HDF5_WRITE_H
+#ifndef FSDP_FORMATS_HDF5_WRITE_H
+#define FSDP_FORMATS_HDF5_WRITE_H
 
-#include "core/format.h"
+#include "copy/format.h"
 
 /* Its job must have `checksum` set. */
 fsdp_status fsdp_h5_create(fsdp_sink **out, const fsdp_target *target, fsdp_error *err);

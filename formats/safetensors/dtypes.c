@@ -1,5 +1,5 @@
-#include "core/dtype.h"
 #include "formats/safetensors/safetensors.h"
+#include "tensor/dtype.h"
 
 #include <string.h>
 

@@ -1,21 +1,21 @@
 /* One safetensors file. */
+#include "formats/common/listing.h"
+#include "formats/common/notes.h"
+#include "formats/common/source/storages.h"
 #include "formats/formats.h"
-#include "formats/listing.h"
-#include "formats/notes.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/safetensors.h"
-#include "formats/torch/stores.h"
 
 #include <string.h>
 
 #define LENGTH_SIZE sizeof(uint64_t)
 
-static bool recognise(const fsdp_glance *glance)
+static bool recognise(const fsdp_probe *probe)
 {
-    const fsdp_buf *start = &glance->contents;
+    const fsdp_buf *start = &probe->contents;
     fsdp_cursor in = fsdp_cursor_over(start->data, start->size);
 
-    if (glance->is_directory || start->size <= LENGTH_SIZE)
+    if (probe->is_directory || start->size <= LENGTH_SIZE)
         return false;
     return (start->data[LENGTH_SIZE] == '{' && fsdp_take_u64(&in) <= FSDP_ST_MAX_HEADER_SIZE) ||
            (start->data[LENGTH_SIZE - 2] == '\0' &&
@@ -32,7 +32,7 @@ static bool is_shard(const fsdp_st_file *read, const char *path)
 
 static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_error *err)
 {
-    fsdp_status st = fsdp_stores_init(source, err);
+    fsdp_status st = fsdp_storages_init(source, err);
     fsdp_st_file read = {0};
     size_t file = 0;
 

@@ -1,8 +1,8 @@
 #include "formats/safetensors/header.h"
 
-#include "formats/notes.h"
+#include "formats/common/notes.h"
+#include "formats/common/source/pieces.h"
 #include "formats/safetensors/safetensors.h"
-#include "formats/torch/pieces.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -69,7 +69,7 @@ static fsdp_status read_tensor(fsdp_node **out, reader *r, member *m, fsdp_error
                             fsdp_show_dims(box.ndim, box.extent).text, entry.size);
     if (m->end > r->data.size)
         return fsdp_damaged(err, "the file is truncated");
-    piece.store = fsdp_store_new(r->source, &r->data, &entry);
+    piece.store = fsdp_tensor_storage_new(r->source, &r->data, &entry);
     st = piece.store ? fsdp_piece_give(tensor, r->arena, &box, &piece, err) : fsdp_fail_memory(err);
     return st == FSDP_OK ? fsdp_node_made(out, fsdp_node_new_tensor(r->arena, tensor), err) : st;
 }
@@ -107,7 +107,7 @@ static int by_place(const void *left, const void *right)
 /* With no checksums, a file's being too long is the one sign that its tensors may have moved. */
 static fsdp_status check_length(reader *r, uint64_t end, fsdp_error *err)
 {
-    fsdp_stores_expect(r->source, r->data.file, r->data.offset + end);
+    fsdp_storages_expect(r->source, r->data.file, r->data.offset + end);
     if (r->data.size <= end)
         return FSDP_OK;
     if (!r->source->salvages)

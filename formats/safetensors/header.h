@@ -1,8 +1,8 @@
 /* Reading a safetensors file's header. */
-#ifndef FSDP_SAFETENSORS_HEADER_H
-#define FSDP_SAFETENSORS_HEADER_H
+#ifndef FSDP_FORMATS_SAFETENSORS_HEADER_H
+#define FSDP_FORMATS_SAFETENSORS_HEADER_H
 
-#include "core/source.h"
+#include "copy/source.h"
 
 /* The key in its metadata by which DCP says where in a larger tensor each of its tensors lies. */
 #define FSDP_ST_SHARDING_INFO "DCP_SHARDING_INFO"

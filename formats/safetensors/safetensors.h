@@ -1,9 +1,9 @@
 /* safetensors: a 64-bit length, a JSON header of that length, and the tensors end to end. */
-#ifndef FSDP_SAFETENSORS_H
-#define FSDP_SAFETENSORS_H
+#ifndef FSDP_FORMATS_SAFETENSORS_SAFETENSORS_H
+#define FSDP_FORMATS_SAFETENSORS_SAFETENSORS_H
 
-#include "core/format.h"
-#include "core/json.h"
+#include "copy/format.h"
+#include "tree/json.h"
 
 #define FSDP_ST_METADATA "__metadata__"
 

@@ -1,7 +1,7 @@
 /* The safetensors sink, for one file or for several. Every name of a tied tensor gets a copy, since
  * the format has no ties. */
-#ifndef FSDP_SAFETENSORS_WRITE_H
-#define FSDP_SAFETENSORS_WRITE_H
+#ifndef FSDP_FORMATS_SAFETENSORS_WRITE_H
+#define FSDP_FORMATS_SAFETENSORS_WRITE_H
 
 #include "formats/safetensors/safetensors.h"
 

@@ -1,28 +1,28 @@
 /* One torch.save file. */
+#include "formats/common/archive/legacy.h"
+#include "formats/common/archive/tree.h"
+#include "formats/common/listing.h"
+#include "formats/common/notes.h"
+#include "formats/common/source/pieces.h"
+#include "formats/common/unflatten/fairscale.h"
+#include "formats/common/unflatten/flat.h"
 #include "formats/formats.h"
-#include "formats/listing.h"
-#include "formats/notes.h"
-#include "formats/ranks/fairscale.h"
-#include "formats/ranks/flat.h"
-#include "formats/torch/legacy.h"
-#include "formats/torch/pieces.h"
-#include "formats/torch/tree.h"
 #include "formats/torch/write.h"
 
 #include <string.h>
 
 /* A DCP data file begins with a torch.save zip too. */
-static bool recognise(const fsdp_glance *glance)
+static bool recognise(const fsdp_probe *probe)
 {
-    const fsdp_buf *start = &glance->contents;
+    const fsdp_buf *start = &probe->contents;
 
-    if (glance->is_directory || start->size < 4 || fsdp_ends_with(glance->path, ".distcp"))
+    if (probe->is_directory || start->size < 4 || fsdp_ends_with(probe->path, ".distcp"))
         return false;
     if (memcmp(start->data, "PK\3\4", 4) != 0)
         return fsdp_legacy_resembles(start->data, start->size);
     return memmem(start->data, start->size, "/data.pkl", strlen("/data.pkl")) ||
            memmem(start->data, start->size, "/version", strlen("/version")) ||
-           fsdp_ends_with(glance->path, ".pt") || fsdp_ends_with(glance->path, ".pth");
+           fsdp_ends_with(probe->path, ".pt") || fsdp_ends_with(probe->path, ".pth");
 }
 
 /* FSDP_ERR_DAMAGED if a sharded tensor has parts elsewhere. An only rank has no per-rank entries.
@@ -60,7 +60,7 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
 {
     fsdp_job_facts facts = {0};
     fsdp_torch_tree tree = {.source = source, .arena = &source->catalog.arena, .facts = &facts};
-    fsdp_status st = fsdp_stores_init(source, err);
+    fsdp_status st = fsdp_storages_init(source, err);
     fsdp_node **root = &source->catalog.root;
     size_t file = 0;
 

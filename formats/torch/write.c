@@ -1,8 +1,8 @@
 #include "formats/torch/write.h"
 
-#include "formats/listed.h"
-#include "formats/torch/emit.h"
-#include "formats/torch/pack.h"
+#include "formats/common/archive/listed.h"
+#include "formats/common/archive/pack.h"
+#include "formats/common/pickle/emit.h"
 
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
 /* Writing one file as torch.save does. */
-#ifndef FSDP_TORCH_WRITE_H
-#define FSDP_TORCH_WRITE_H
+#ifndef FSDP_FORMATS_TORCH_WRITE_H
+#define FSDP_FORMATS_TORCH_WRITE_H
 
-#include "core/format.h"
+#include "copy/format.h"
 
 extern const char *const fsdp_torch_endings[];
 

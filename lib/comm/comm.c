@@ -1,6 +1,6 @@
 #include "comm/rounds.h"
-#include "core/abi.h"
-#include "core/layout.h"
+#include "tensor/layout.h"
+#include "util/abi.h"
 
 #include <stdlib.h>
 

@@ -2,10 +2,10 @@
  * window, and a message through the device's ring as well. */
 #include "comm/nccl_link.h"
 #include "comm/rounds.h"
-#include "core/abi.h"
-#include "core/layout.h"
-#include "core/os.h"
 #include "device/ring.h"
+#include "tensor/layout.h"
+#include "util/abi.h"
+#include "util/clock.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 #include "comm/nccl_link.h"
 
-#include "core/os.h"
 #include "device/symbols.h"
+#include "util/clock.h"
 
 #define LIBRARY "libnccl.so.2"
 #define CLOSING_SECONDS 5.0

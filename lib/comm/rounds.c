@@ -1,6 +1,6 @@
 #include "comm/rounds.h"
 
-#include "core/os.h"
+#include "util/clock.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -180,8 +180,8 @@ static fsdp_status lose_root(fsdp_group *g, fsdp_status st, const fsdp_error *tr
     return fsdp_fail(&g->err, st, "rank 0: %s", transport->message);
 }
 
-fsdp_status fsdp_collect(fsdp_group *group, fsdp_status mine, const fsdp_buf *payload,
-                         fsdp_take_fn take, void *context)
+fsdp_status fsdp_gather(fsdp_group *group, fsdp_status mine, const fsdp_buf *payload,
+                        fsdp_take_fn take, void *context)
 {
     fsdp_error transport;
     fsdp_status st;
@@ -219,7 +219,7 @@ static fsdp_status announce_from_root(fsdp_group *g, fsdp_status verdict, const 
     return verdict;
 }
 
-fsdp_status fsdp_announce(fsdp_group *group, fsdp_status verdict, fsdp_buf *payload)
+fsdp_status fsdp_broadcast(fsdp_group *group, fsdp_status verdict, fsdp_buf *payload)
 {
     fsdp_error transport;
     fsdp_buf none = {0};
@@ -237,7 +237,7 @@ fsdp_status fsdp_announce(fsdp_group *group, fsdp_status verdict, fsdp_buf *payl
 
 fsdp_status fsdp_agree(fsdp_group *group, fsdp_status mine)
 {
-    return fsdp_announce(group, fsdp_collect(group, mine, NULL, NULL, NULL), NULL);
+    return fsdp_broadcast(group, fsdp_gather(group, mine, NULL, NULL, NULL), NULL);
 }
 
 fsdp_status fsdp_conclude(fsdp_group *group, fsdp_status mine)
@@ -266,7 +266,7 @@ static fsdp_status compare_call(void *context, size_t rank, fsdp_cursor theirs, 
     return FSDP_OK;
 }
 
-fsdp_status fsdp_collect_call(fsdp_group *group, fsdp_status mine, const char *format, ...)
+fsdp_status fsdp_gather_call(fsdp_group *group, fsdp_status mine, const char *format, ...)
 {
     fsdp_buf call = {0};
     poll p = {0};
@@ -278,7 +278,7 @@ fsdp_status fsdp_collect_call(fsdp_group *group, fsdp_status mine, const char *f
     va_end(args);
     fsdp_buf_text(&call, " with fsdp-ckpt " FSDP_VERSION);
     p.ours = fsdp_cursor_over(call.data, call.size);
-    st = fsdp_collect(group, mine, &call, compare_call, &p);
+    st = fsdp_gather(group, mine, &call, compare_call, &p);
     if (st == FSDP_OK && p.others.count > 0)
         st = fsdp_fail(&group->err, FSDP_ERR_MISMATCH,
                        "%s %s disagree%s with rank 0, which asks to %.1024s; %s", noun(&p.others),
@@ -300,9 +300,9 @@ fsdp_status fsdp_agree_any(bool *flag, fsdp_group *group)
     fsdp_status st;
 
     fsdp_buf_add(&raised, "!", *flag);
-    st = fsdp_collect(group, FSDP_OK, &raised, take_flag, flag);
+    st = fsdp_gather(group, FSDP_OK, &raised, take_flag, flag);
     fsdp_buf_add(&raised, "!", *flag);
-    st = fsdp_announce(group, st, &raised);
+    st = fsdp_broadcast(group, st, &raised);
     *flag = raised.size > 0;
     fsdp_buf_free(&raised);
     return st;

@@ -1,4 +1,4 @@
-/* Collective steps. A round is fsdp_collect() and then fsdp_announce(), or the latter alone
+/* Collective steps. A round is fsdp_gather() and then fsdp_broadcast(), or the latter alone
  * if only rank 0 has had a chance to fail, on every rank, whatever
  * has gone wrong on it: that is how a failure anywhere becomes the same status everywhere.
  *
@@ -18,7 +18,7 @@ struct fsdp_comm {
     void *context;
     size_t rank, world_size;
     uint64_t round;
-    size_t neighbours; /* the ranks on our CPUs, we too; 0 until fsdp_share_cpus() has counted */
+    size_t neighbours; /* the ranks on our CPUs, we too; 0 until fsdp_divide_cpus() has counted */
     fsdp_status *lost; /* by rank: why we no longer wait for it */
     fsdp_fabric
         *fabric; /* optional. If there is one, `context` is its or another comm's to release */
@@ -41,11 +41,11 @@ typedef fsdp_status (*fsdp_take_fn)(void *context, size_t rank, fsdp_cursor payl
 
 /* Sends `mine` and the payload to rank 0. There `take`, if not NULL, gets each rank's payload in
  * rank order until something fails, and the first failure is returned. */
-fsdp_status fsdp_collect(fsdp_group *group, fsdp_status mine, const fsdp_buf *payload,
-                         fsdp_take_fn take, void *context);
+fsdp_status fsdp_gather(fsdp_group *group, fsdp_status mine, const fsdp_buf *payload,
+                        fsdp_take_fn take, void *context);
 
 /* Gives every rank rank 0's `verdict`, and with FSDP_OK its payload, which may be NULL on all. */
-fsdp_status fsdp_announce(fsdp_group *group, fsdp_status verdict, fsdp_buf *payload);
+fsdp_status fsdp_broadcast(fsdp_group *group, fsdp_status verdict, fsdp_buf *payload);
 
 /* A round without payloads. */
 fsdp_status fsdp_agree(fsdp_group *group, fsdp_status mine);
@@ -54,13 +54,13 @@ fsdp_status fsdp_agree(fsdp_group *group, fsdp_status mine);
  * waiting in the first is missed in the second, so that the others fail with it. */
 fsdp_status fsdp_conclude(fsdp_group *group, fsdp_status mine);
 
-/* fsdp_collect(), for the first round of a call: it checks that all ranks describe the call in the
+/* fsdp_gather(), for the first round of a call: it checks that all ranks describe the call in the
  * same words, and run the same release. */
 FSDP_PRINTF(3, 4)
-fsdp_status fsdp_collect_call(fsdp_group *group, fsdp_status mine, const char *format, ...);
+fsdp_status fsdp_gather_call(fsdp_group *group, fsdp_status mine, const char *format, ...);
 
 /* That and its announcement. */
-#define fsdp_agree_on(group, ...) fsdp_announce(group, fsdp_collect_call(group, __VA_ARGS__), NULL)
+#define fsdp_agree_on(group, ...) fsdp_broadcast(group, fsdp_gather_call(group, __VA_ARGS__), NULL)
 
 /* A round in which all learn whether `*flag` is true on any rank. */
 fsdp_status fsdp_agree_any(bool *flag, fsdp_group *group);

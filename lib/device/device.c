@@ -1,19 +1,11 @@
 /* A device's life, and the order of work on it. */
 #include "device/device.h"
 
-#include "core/os.h"
+#include "device/allocation.h"
 #include "device/ring.h"
-#include "device/stretch.h"
-
-#include <math.h>
-#include <sched.h>
-#include <time.h>
+#include "util/clock.h"
 
 #define FIRST_PATIENCE 600.0
-
-/* A copy of a window takes tens of microseconds, and a training step perhaps seconds. */
-#define HOT_SECONDS 0.0005
-#define LONGEST_NAP_SECONDS 0.001
 
 fsdp_status fsdp_device_start(fsdp_device *device, fsdp_error *err)
 {
@@ -120,16 +112,6 @@ fsdp_status fsdp_device_end(fsdp_device *device, fsdp_status mine, fsdp_error *e
     if (device && fsdp_device_order(device, device->stream, device->side, NULL) != FSDP_OK)
         st = fsdp_device_drain(device, device->side, mine == FSDP_OK ? err : NULL);
     return mine == FSDP_OK ? st : mine;
-}
-
-void fsdp_pause(double start)
-{
-    double waited = fsdp_seconds() - start, nap = fmin(waited / 16, LONGEST_NAP_SECONDS);
-
-    if (waited < HOT_SECONDS)
-        sched_yield();
-    else
-        nanosleep(&(struct timespec){.tv_nsec = (long)(nap * 1e9)}, NULL);
 }
 
 /* It polls, since a stream can be stuck for good behind a collective of the trainer's. */

@@ -12,7 +12,7 @@
 #ifndef FSDP_DEVICE_DEVICE_H
 #define FSDP_DEVICE_DEVICE_H
 
-#include "core/bytes.h"
+#include "util/bytes.h"
 
 #include <fsdp/device.h>
 
@@ -125,9 +125,6 @@ static inline fsdp_status fsdp_device_drain(fsdp_device *device, fsdp_queue *que
 {
     return fsdp_device_drain_within(device, queue, device->patience, err);
 }
-
-/* Between two looks at something that has been awaited since `start`. */
-void fsdp_pause(double start);
 
 /* FSDP_ERR_ARGUMENT unless the memory is the device's or, with `on_host`, the host's. Raises
  * *is_shared if it is the host's, and queued work could use it too. */

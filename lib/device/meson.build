@@ -1,1 +1,8 @@
-library_sources += files('cuda.c', 'device.c', 'ring.c', 'stash.c', 'stretch.c', 'symbols.c')
+library_sources += files(
+  'allocation.c',
+  'cuda.c',
+  'device.c',
+  'ring.c',
+  'staging_buffer.c',
+  'symbols.c',
+)

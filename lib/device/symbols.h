@@ -2,7 +2,7 @@
 #ifndef FSDP_DEVICE_SYMBOLS_H
 #define FSDP_DEVICE_SYMBOLS_H
 
-#include "core/error.h"
+#include "util/error.h"
 
 typedef struct fsdp_symbol {
     const char *name;

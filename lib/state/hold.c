@@ -1,7 +1,7 @@
 /* A state's tensors, and the parts of them that this rank holds. */
-#include "core/abi.h"
-#include "core/json.h"
 #include "state/state.h"
+#include "tree/json.h"
+#include "util/abi.h"
 
 #include <string.h>
 
@@ -120,9 +120,9 @@ void fsdp_mark_role(fsdp_state *state, fsdp_node *tensor, fsdp_role role)
         tensor->tensor->role = role;
 }
 
-void *fsdp_state_allocate(fsdp_state *state, fsdp_stretch wanted)
+void *fsdp_state_allocate(fsdp_state *state, fsdp_allocation wanted)
 {
-    fsdp_stretch *owned;
+    fsdp_allocation *owned;
 
     keep_device(state, wanted.device);
     owned = fsdp_state_is_sound(state)
@@ -131,13 +131,13 @@ void *fsdp_state_allocate(fsdp_state *state, fsdp_stretch wanted)
     if (!owned)
         return NULL;
     *owned = wanted;
-    if (fsdp_stretch_allocate(owned, &state->failure) == FSDP_OK)
+    if (fsdp_allocation_new(owned, &state->failure) == FSDP_OK)
         return owned->data;
     state->owned.size -= sizeof *owned;
     return NULL;
 }
 
-void fsdp_state_add_padding(fsdp_state *state, fsdp_stretch padding)
+void fsdp_state_add_padding(fsdp_state *state, fsdp_allocation padding)
 {
     fsdp_buf_add(&state->paddings, &padding, sizeof padding);
     fsdp_state_need(state, state->paddings.failed ? NULL : state);

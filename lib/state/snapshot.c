@@ -1,8 +1,8 @@
 #include "state/snapshot.h"
 
-#include "core/json.h"
-#include "core/repr.h"
 #include "state/variables.h"
+#include "tree/json.h"
+#include "tree/repr.h"
 
 typedef struct {
     fsdp_arena *arena;

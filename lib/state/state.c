@@ -1,7 +1,7 @@
 /* Building a state's tree. */
 #include "state/state.h"
 
-#include "core/repr.h"
+#include "tree/repr.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -25,8 +25,8 @@ void fsdp_state_free(fsdp_state *state)
     for (size_t i = 0; state->owned.size > 0 && i < state->devices.size / sizeof(fsdp_device *);
          i++)
         fsdp_device_end(((fsdp_device **)state->devices.data)[i], FSDP_OK, NULL);
-    for (size_t i = 0; i < state->owned.size / sizeof(fsdp_stretch); i++)
-        fsdp_stretch_release((const fsdp_stretch *)state->owned.data + i);
+    for (size_t i = 0; i < state->owned.size / sizeof(fsdp_allocation); i++)
+        fsdp_allocation_free((const fsdp_allocation *)state->owned.data + i);
     fsdp_devices_free(&state->devices);
     fsdp_buf_free(&state->owned);
     fsdp_buf_free(&state->paddings);

@@ -2,8 +2,8 @@
 #ifndef FSDP_STATE_STATE_H
 #define FSDP_STATE_STATE_H
 
-#include "device/stretch.h"
-#include "engine/fill.h"
+#include "copy/memory_sink.h"
+#include "device/allocation.h"
 
 #include <fsdp/state.h>
 
@@ -38,7 +38,7 @@ struct fsdp_state {
     fsdp_node *root;
     size_t tensor_count; /* their ids count up as they are made */
     fsdp_view_of *views;
-    fsdp_buf owned, paddings; /* of fsdp_stretch; a load zeroes the latter */
+    fsdp_buf owned, paddings; /* of fsdp_allocation; a load zeroes the latter */
     fsdp_buf devices;         /* all that it has used */
     fsdp_device *device;      /* of the tensors that are made now */
     bool is_local;            /* it is a local state dict */
@@ -58,8 +58,8 @@ static inline fsdp_held *fsdp_held_of(const fsdp_node *tensor)
 /* These, like the public builders, keep a failure in the state. */
 void fsdp_hold_region(fsdp_state *state, fsdp_node *tensor, const fsdp_region *region);
 void fsdp_hold_on(fsdp_state *state, fsdp_node *tensor, fsdp_device *device);
-void *fsdp_state_allocate(fsdp_state *state, fsdp_stretch wanted);
-void fsdp_state_add_padding(fsdp_state *state, fsdp_stretch padding);
+void *fsdp_state_allocate(fsdp_state *state, fsdp_allocation wanted);
+void fsdp_state_add_padding(fsdp_state *state, fsdp_allocation padding);
 
 /* Returns `made`. If that is NULL, memory has run out, and the state keeps that. */
 void *fsdp_state_need(fsdp_state *state, void *made);

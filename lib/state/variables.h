@@ -2,7 +2,7 @@
 #ifndef FSDP_STATE_VARIABLES_H
 #define FSDP_STATE_VARIABLES_H
 
-#include "core/node.h"
+#include "tree/node.h"
 
 /* Brings a leaf up to date with its variables. */
 void fsdp_value_refresh(fsdp_node *leaf);

@@ -1,4 +1,4 @@
-"""--mpi under a real mpirun. tests/engine/test_team*.c have the many cases."""
+"""--mpi under a real mpirun. tests/ops/test_operations*.c have the many cases."""
 
 import json
 import os

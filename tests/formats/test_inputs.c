@@ -1,6 +1,6 @@
 /* Every kind of input serves a collective load, from the index that one rank read. */
-#include "engine/checkpoint.h"
-#include "engine/recognise.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/detect.h"
 #include "ranks.h"
 #include "support.h"
 

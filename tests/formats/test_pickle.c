@@ -1,5 +1,5 @@
 /* Bad pickles and archives, under the sanitizers. Good ones are read in test_dcp.py. */
-#include "formats/torch/match.h"
+#include "formats/common/pickle/match.h"
 #include "support.h"
 
 #include <sys/stat.h>

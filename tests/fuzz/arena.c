@@ -1,6 +1,6 @@
 /* Stands in for the library's arena, whose blocks would hide an overflow from the sanitizer. Here
  * each allocation is one of malloc's. */
-#include "core/arena.h"
+#include "util/arena.h"
 
 #include <stdint.h>
 #include <stdlib.h>

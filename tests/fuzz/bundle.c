@@ -1,7 +1,7 @@
 #include "bundle.h"
 
-#include "core/crc.h"
 #include "exercise.h"
+#include "util/crc.h"
 
 #include <ftw.h>
 #include <limits.h>

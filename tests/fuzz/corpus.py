@@ -16,14 +16,14 @@ from seeds import seeds
 
 from support import ROOT
 
-PICKLES = ["formats/torch/*.c", "formats/ranks/*.c", "lib/core/dtype.c"]
+PICKLES = ["formats/torch/*.c", "formats/ranks/*.c", "lib/tensor/dtype.c"]
 SOURCES = {
     "dcp": ["formats/dcp/*.c", *PICKLES],
-    "manifest": ["formats/hdf5/*.c", "lib/core/dtype.c", "lib/core/kind.c"],
+    "manifest": ["formats/hdf5/*.c", "lib/tensor/dtype.c", "lib/tree/kind.c"],
     "pickle": PICKLES,
     "safetensors": ["formats/safetensors/*.c", "formats/dcp/sharded_safetensors.c"],
     "table": [],
-    "zip": ["formats/torch/archive.c", "formats/safetensors/directory.c", "formats/foreign.c"],
+    "zip": ["formats/common/archive/archive.c", "formats/hf/format.c", "formats/foreign.c"],
 }
 NUMBERS = [0, 1, 16, 17, 2**20, 2**31 - 1, 2**32, 2**40, 2**56, 2**62, 2**63 - 1, -1]
 

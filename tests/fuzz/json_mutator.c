@@ -1,6 +1,6 @@
 /* Most edits of single bytes only make JSON invalid, which tests Jansson. These swap whole values.
  */
-#include "core/bytes.h"
+#include "util/bytes.h"
 
 #include <ctype.h>
 #include <stdlib.h>

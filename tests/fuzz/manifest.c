@@ -1,7 +1,7 @@
 /* The native manifest, over real shards, and the header and manifest of a single file. */
 #include "bundle.h"
-#include "core/crc.h"
 #include "formats/hdf5/header.h"
+#include "util/crc.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Pickles, as one torch.save file or one for each rank, with fairscale's and the flat layouts. */
 #include "bundle.h"
-#include "core/crc.h"
-#include "formats/torch/zip_write.h"
+#include "formats/common/zip/zip_write.h"
+#include "util/crc.h"
 
 #include <stdio.h>
 #include <string.h>

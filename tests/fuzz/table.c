@@ -2,8 +2,8 @@
  * it from its table on. The HDF5 metadata stays as it is: libhdf5's parser is not under test. */
 #include "formats/hdf5/table.h"
 #include "bundle.h"
-#include "core/crc.h"
 #include "exercise.h"
+#include "util/crc.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* What holds torch.save's pickle and storages: a zip, or the legacy stream. */
 #include "bundle.h"
-#include "core/crc.h"
+#include "util/crc.h"
 
 #include <string.h>
 

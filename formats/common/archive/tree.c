@@ -1,0 +1,453 @@
+#include "formats/common/archive/tree.h"
+
+#include "formats/common/archive/legacy.h"
+#include "formats/common/archive/repickle.h"
+#include "formats/common/archive/subclass.h"
+#include "formats/common/pickle/numpy.h"
+#include "formats/common/source/pieces.h"
+#include "util/crc.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* A pickle can refer to one node a billion times, so what it may grow to is bounded by its size.
+ * All the pickles of a checkpoint share what is allowed besides. */
+#define MAX_EXPANSION 128
+#define FREE_EXPANSION (16 * FSDP_MIB)
+
+/* A longer integer, whose digits take quadratic time to find, is carried as an opaque object. */
+#define MAX_INT_SIZE (16 * FSDP_KIB)
+
+typedef struct {
+    const fsdp_torch_tree *tree;
+    const fsdp_archive *archive;
+    uint64_t budget;
+    int depth;
+    size_t name_size;             /* about that of the node in hand */
+    fsdp_tensor_storage **stores; /* by zip entry */
+    fsdp_buf bytes;
+} converter;
+
+static fsdp_status convert(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err);
+
+static fsdp_status spend(converter *c, uint64_t bytes, fsdp_error *err)
+{
+    if (bytes > c->budget)
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "its pickle expands over %d times",
+                         MAX_EXPANSION);
+    c->budget -= bytes;
+    return FSDP_OK;
+}
+
+static fsdp_status convert_text(fsdp_node **out, converter *c, fsdp_node_type type,
+                                const char *data, size_t size, fsdp_error *err)
+{
+    fsdp_status st = spend(c, size, err);
+
+    return st == FSDP_OK
+               ? fsdp_node_made(out, fsdp_node_new_text(c->tree->arena, type, data, size), err)
+               : st;
+}
+
+/* Horner's rule in base 10^9, on the magnitude of a two's complement number. */
+static fsdp_status convert_long(fsdp_node **out, converter *c, const fsdp_py *py, fsdp_error *err)
+{
+    const uint32_t base = 1000000000;
+    const unsigned char *bytes = (const unsigned char *)py->text.data;
+    bool negative = bytes[py->text.size - 1] & 0x80;
+    fsdp_status st = spend(c, py->text.size * (3 + py->text.size / 128), err);
+    uint32_t *limbs = st == FSDP_OK ? calloc(py->text.size / 3 + 2, sizeof *limbs) : NULL;
+    size_t count = 1;
+
+    if (!limbs)
+        return st == FSDP_OK ? fsdp_fail_memory(err) : st;
+    for (size_t word = fsdp_ceil_div(py->text.size, 4); word-- > 0;) {
+        uint32_t bits = negative ? UINT32_MAX : 0;
+        uint64_t carry;
+
+        memcpy(&bits, bytes + 4 * word, fsdp_min(4, py->text.size - 4 * word));
+        carry = negative ? (uint64_t)~bits + (word == 0) : bits;
+
+        for (size_t k = 0; k < count; k++) {
+            carry += (uint64_t)limbs[k] << 32;
+            limbs[k] = (uint32_t)(carry % base);
+            carry /= base;
+        }
+        for (; carry > 0; carry /= base)
+            limbs[count++] = (uint32_t)(carry % base);
+    }
+    c->bytes.size = 0;
+    fsdp_buf_printf(&c->bytes, "%s%" PRIu32, negative ? "-" : "", limbs[--count]);
+    while (count > 0)
+        fsdp_buf_printf(&c->bytes, "%09" PRIu32, limbs[--count]);
+    free(limbs);
+    return fsdp_node_made(
+        out, c->bytes.failed ? NULL : fsdp_node_new_decimal(c->tree->arena, c->bytes.data), err);
+}
+
+static void name_class(fsdp_buf *out, const fsdp_py *py)
+{
+    static const char *const builtins[] = {[FSDP_PY_LONG] = "int",
+                                           [FSDP_PY_BYTEARRAY] = "bytearray",
+                                           [FSDP_PY_DICT] = "dict",
+                                           [FSDP_PY_SET] = "set",
+                                           [FSDP_PY_FROZENSET] = "frozenset",
+                                           [FSDP_PY_CALL] = "unknown",
+                                           [FSDP_PY_PERSISTENT] = "torch.storage.TypedStorage"};
+
+    if (fsdp_py_calls(py, NULL, "_reconstruct") || fsdp_py_calls(py, NULL, "_reconstructor"))
+        py = fsdp_py_is(fsdp_py_arg(py, 0), FSDP_PY_GLOBAL) ? fsdp_py_arg(py, 0) : py;
+    if (py->type == FSDP_PY_CALL && py->call->callee->type == FSDP_PY_GLOBAL)
+        py = py->call->callee;
+    if (py->type == FSDP_PY_GLOBAL)
+        fsdp_buf_printf(out, "%.200s.%.200s", py->global.module, py->global.name);
+    else
+        fsdp_buf_text(out, builtins[py->type]);
+}
+
+/* Gives an unreadable node, which says in which file it is. */
+static fsdp_status refuse(fsdp_node **out, converter *c, fsdp_error *cause, fsdp_error *err)
+{
+    const fsdp_range *range = c->archive->zip.range;
+    fsdp_status st;
+
+    if (cause->status == FSDP_ERR_DAMAGED)
+        fsdp_error_prefix(cause, "%s", fsdp_files_path(range->files, range->extent.file));
+    st = fsdp_node_unreadable(out, c->tree->arena, cause, err);
+    c->budget -= fsdp_min(c->budget, strlen(cause->message));
+    return st;
+}
+
+static fsdp_status convert_opaque(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err)
+{
+    fsdp_buf name = {0};
+    fsdp_error cause;
+    fsdp_node *node;
+
+    c->bytes.size = 0;
+    if (fsdp_repickle(&c->bytes, &c->budget, c->archive, py, &cause) != FSDP_OK)
+        return refuse(out, c, &cause, err);
+    name_class(&name, py);
+    node = name.failed ? NULL
+                       : fsdp_node_new_object(c->tree->arena, fsdp_buf_string(&name), c->bytes.data,
+                                              c->bytes.size);
+    fsdp_buf_free(&name);
+    return fsdp_node_made(out, node, err);
+}
+
+static fsdp_status make_piece(fsdp_piece *out, converter *c, const fsdp_view *view, fsdp_error *err)
+{
+    fsdp_tensor_storage **store = &c->stores[view->entry.number];
+    fsdp_status st = spend(c, sizeof(fsdp_tensor) + sizeof *view, err);
+
+    if (st != FSDP_OK)
+        return st;
+    if (!*store)
+        *store =
+            fsdp_tensor_storage_new(c->tree->source, &c->archive->zip.range->extent, &view->entry);
+    return *store ? fsdp_piece_make(out, c->tree->source, *store, view, err)
+                  : fsdp_fail_memory(err);
+}
+
+static fsdp_status make_whole(fsdp_tensor **out, converter *c, const fsdp_view *view,
+                              const fsdp_piece *piece, fsdp_error *err)
+{
+    fsdp_box whole = fsdp_box_make(view->ndim, NULL, view->shape);
+    fsdp_status st =
+        fsdp_tensor_new(out, c->tree->arena, view->dtype, view->ndim, view->shape, err);
+
+    return st == FSDP_OK ? fsdp_piece_give(*out, c->tree->arena, &whole, piece, err) : st;
+}
+
+static fsdp_status read_dense(fsdp_tensor **out, converter *c, const fsdp_py *py, fsdp_error *err)
+{
+    fsdp_piece piece;
+    fsdp_view view;
+    fsdp_status st = fsdp_archive_view(&view, c->archive, py, err);
+
+    if (st == FSDP_OK)
+        st = make_piece(&piece, c, &view, err);
+    return st == FSDP_OK ? make_whole(out, c, &view, &piece, err) : st;
+}
+
+/* A NumPy array's elements are inside the pickle, and often encoded, so its store is a copy of
+ * `c->bytes`. They have passed the pickle's CRC, if it has one. */
+static fsdp_tensor_storage *store_in_memory(converter *c, const fsdp_zip_entry *entry)
+{
+    fsdp_extent extent = {.file = c->archive->zip.range->extent.file, .size = entry->size};
+
+    extent.memory =
+        fsdp_arena_copy(&c->tree->source->catalog.arena, fsdp_buf_string(&c->bytes), entry->size);
+    return extent.memory && !c->bytes.failed
+               ? fsdp_tensor_storage_new(c->tree->source, &extent, entry)
+               : NULL;
+}
+
+static fsdp_status convert_array(fsdp_node **out, converter *c, fsdp_py_call *array,
+                                 fsdp_view *view, fsdp_error *err)
+{
+    fsdp_status st =
+        spend(c, sizeof(fsdp_tensor) + sizeof *view + c->name_size + view->entry.size, err);
+    fsdp_tensor *tensor = NULL;
+    fsdp_error cause;
+    fsdp_piece piece;
+
+    if (st != FSDP_OK)
+        return st;
+    view->entry.has_crc = c->archive->zip.has_crcs;
+    view->entry.crc = fsdp_crc32(0, c->bytes.data, c->bytes.size);
+    if (!array->store)
+        array->store = store_in_memory(c, &view->entry);
+    st = array->store ? fsdp_piece_make(&piece, c->tree->source, array->store, view, err)
+                      : fsdp_fail_memory(err);
+    if (st != FSDP_OK)
+        return st;
+    if (make_whole(&tensor, c, view, &piece, &cause) != FSDP_OK)
+        return refuse(out, c, &cause, err);
+    return fsdp_node_made(out, fsdp_node_new_tensor(c->tree->arena, tensor), err);
+}
+
+static fsdp_status add_part(fsdp_piece_list *list, converter *c, fsdp_dtype dtype,
+                            const fsdp_local_part *part, fsdp_error *err)
+{
+    fsdp_piece piece;
+    fsdp_view view;
+    fsdp_status st = fsdp_archive_view(&view, c->archive, part->tensor, err);
+    fsdp_box found;
+
+    if (st != FSDP_OK)
+        return st;
+    found = fsdp_box_make(view.ndim, NULL, view.shape);
+    if (fsdp_box_volume(&found) == 0 && fsdp_box_volume(&part->box) == 0)
+        return spend(c, sizeof view, err);
+    if (view.dtype != dtype || !fsdp_view_fills(&view, &part->local))
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                         "its placement gives a rank %s %s, but that has %s %s; exclude it",
+                         fsdp_dtype_name(dtype),
+                         fsdp_show_dims(part->local.ndim, part->local.extent).text,
+                         fsdp_dtype_name(view.dtype), fsdp_show_dims(view.ndim, view.shape).text);
+    for (size_t d = 0; d < view.ndim; d++) {
+        view.start += part->local.offset[d] * view.strides[d];
+        view.shape[d] = part->box.extent[d];
+    }
+    st = make_piece(&piece, c, &view, err);
+    if (st == FSDP_OK)
+        fsdp_piece_list_add(list, &part->box, &piece);
+    return st;
+}
+
+static fsdp_status read_distributed(fsdp_tensor **out, converter *c, const fsdp_py *py,
+                                    fsdp_error *err)
+{
+    fsdp_dtype dtype = FSDP_DTYPE_INVALID;
+    fsdp_piece_list list = {0};
+    fsdp_distributed d;
+    fsdp_status st = fsdp_distributed_read(&d, c->tree->facts, py, err);
+
+    c->budget -= fsdp_min(c->budget, sizeof **out + d.parts.size + d.steps);
+    if (st == FSDP_OK)
+        st = fsdp_py_dtype(&dtype, d.dtype, err);
+    if (st == FSDP_OK)
+        st = fsdp_tensor_new(out, c->tree->arena, dtype, d.whole.ndim, d.whole.extent, err);
+    for (size_t i = 0; st == FSDP_OK && i < d.parts.size / sizeof(fsdp_local_part); i++)
+        st = add_part(&list, c, dtype, (const fsdp_local_part *)d.parts.data + i, err);
+    if (st == FSDP_OK) {
+        (*out)->info.placement = FSDP_SHARDED;
+        st = fsdp_piece_list_give(*out, c->tree->arena, &list, err);
+    }
+    fsdp_piece_list_free(&list);
+    fsdp_buf_free(&d.parts);
+    return st;
+}
+
+static fsdp_status convert_tensor(fsdp_node **out, converter *c, const fsdp_py *py, fsdp_error *err)
+{
+    fsdp_tensor *tensor = NULL;
+    fsdp_error cause;
+    fsdp_status st = c->tree->facts && fsdp_py_is_distributed(py)
+                         ? read_distributed(&tensor, c, py, &cause)
+                         : read_dense(&tensor, c, py, &cause);
+
+    if (st != FSDP_OK)
+        return refuse(out, c, &cause, err);
+    return fsdp_node_made(out, fsdp_node_new_tensor(c->tree->arena, tensor), err);
+}
+
+/* Sets *out to NULL if a dict has a key that a tree cannot have. */
+static fsdp_status convert_items(fsdp_node **out, converter *c, fsdp_node_type type,
+                                 const fsdp_py *py, fsdp_error *err)
+{
+    fsdp_status st;
+
+    if (c->depth >= FSDP_MAX_DEPTH)
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "it is over %d levels deep, or contains itself",
+                         FSDP_MAX_DEPTH);
+    st = fsdp_node_made(out, fsdp_node_new(c->tree->arena, type), err);
+    c->depth++;
+    for (size_t i = 0; st == FSDP_OK && i < py->items.count; i++) {
+        fsdp_node *key = NULL, *value = NULL;
+        uint64_t budget = c->budget, key_size;
+
+        if (type == FSDP_NODE_DICT)
+            st = convert(&key, c, py->items.at[i++], err);
+        if (st == FSDP_OK && key && (!fsdp_node_can_be_key(key) || fsdp_dict_get(*out, key))) {
+            *out = NULL;
+            break;
+        }
+        /* A leaf's name repeats the keys above it. */
+        key_size = key ? budget - c->budget - fsdp_min(budget - c->budget, sizeof *key) : 0;
+        c->name_size += key_size;
+        if (st == FSDP_OK && (key || fsdp_py_is_tensor(py->items.at[i])))
+            st = spend(c, c->name_size, err);
+        if (st == FSDP_OK)
+            st = convert(&value, c, py->items.at[i], err);
+        c->name_size -= key_size;
+        if (st == FSDP_OK && !fsdp_node_add(c->tree->arena, *out, key, value))
+            st = fsdp_fail_memory(err);
+    }
+    c->depth--;
+    return st;
+}
+
+/* Sets *out to NULL unless it is a subclass with inner tensors. */
+static fsdp_status convert_subclass(fsdp_node **out, converter *c, const fsdp_py *py,
+                                    fsdp_error *err)
+{
+    fsdp_arena scratch = {0};
+    fsdp_py *record;
+    fsdp_status st = fsdp_subclass_record(&record, &scratch, py, err);
+
+    *out = NULL;
+    if (st == FSDP_OK && record)
+        st = spend(c, record->items.count, err);
+    if (st == FSDP_OK && record)
+        st = convert_items(out, c, FSDP_NODE_DICT, record, err);
+    fsdp_arena_free(&scratch);
+    return st;
+}
+
+static fsdp_status convert_other(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err)
+{
+    const fsdp_py *dict = fsdp_py_as_dict(py);
+    fsdp_status st = FSDP_OK;
+    fsdp_py scalar;
+    fsdp_view view;
+
+    *out = NULL;
+    if (fsdp_py_is_tensor(py)) {
+        st = convert_subclass(out, c, py, err);
+        return st != FSDP_OK || *out ? st : convert_tensor(out, c, py, err);
+    }
+    if (fsdp_py_calls(py, "torch", "Size") && fsdp_py_is(fsdp_py_arg(py, 0), FSDP_PY_TUPLE))
+        return convert_items(out, c, FSDP_NODE_TUPLE, fsdp_py_arg(py, 0), err);
+    if (py->type == FSDP_PY_LONG && py->text.size <= MAX_INT_SIZE)
+        return convert_long(out, c, py, err);
+    if (fsdp_numpy_scalar(&scalar, &c->bytes, py))
+        return convert(out, c, &scalar, err);
+    if (fsdp_numpy_array(&view, &c->bytes, py))
+        return convert_array(out, c, py->call, &view, err);
+    if (fsdp_py_decode_bytes(&c->bytes, py))
+        return convert_text(out, c, FSDP_NODE_BYTES, c->bytes.data, c->bytes.size, err);
+    if (dict)
+        st = convert_items(out, c, FSDP_NODE_DICT, dict, err);
+    return st != FSDP_OK || *out ? st : convert_opaque(out, c, py, err);
+}
+
+static fsdp_status convert(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err)
+{
+    fsdp_arena *arena = c->tree->arena;
+    fsdp_status st = spend(c, sizeof(fsdp_node), err);
+
+    if (st != FSDP_OK)
+        return st;
+    switch (py->type) {
+    case FSDP_PY_NONE:
+        return fsdp_node_made(out, fsdp_node_new(arena, FSDP_NODE_NONE), err);
+    case FSDP_PY_BOOL:
+        return fsdp_node_made(out, fsdp_node_new_int(arena, FSDP_NODE_BOOL, py->integer), err);
+    case FSDP_PY_INT:
+        return fsdp_node_made(out, fsdp_node_new_int(arena, FSDP_NODE_INT, py->integer), err);
+    case FSDP_PY_FLOAT:
+        return fsdp_node_made(out, fsdp_node_new_float(arena, py->real), err);
+    case FSDP_PY_STR:
+        return convert_text(out, c, FSDP_NODE_STRING, py->text.data, py->text.size, err);
+    case FSDP_PY_BYTES:
+        return convert_text(out, c, FSDP_NODE_BYTES, py->text.data, py->text.size, err);
+    case FSDP_PY_TUPLE:
+        return convert_items(out, c, FSDP_NODE_TUPLE, py, err);
+    case FSDP_PY_LIST:
+        return convert_items(out, c, FSDP_NODE_LIST, py, err);
+    default:
+        return convert_other(out, c, py, err);
+    }
+}
+
+fsdp_status fsdp_torch_to_tree(fsdp_node **out, const fsdp_torch_tree *tree,
+                               const fsdp_archive *archive, fsdp_error *err)
+{
+    uint64_t *expansion = fsdp_storages_expansion(tree->source),
+             spare = FREE_EXPANSION - *expansion;
+    converter c = {.tree = tree,
+                   .archive = archive,
+                   .depth = tree->depth,
+                   .budget =
+                       spare + MAX_EXPANSION * archive->pickle.size + 2 * archive->zip.range->size};
+    fsdp_status st;
+
+    c.stores = calloc(archive->zip.names.count + 1, sizeof(fsdp_tensor_storage *));
+    st = c.stores ? convert(out, &c, archive->pickle.root, err) : fsdp_fail_memory(err);
+    *expansion += spare - fsdp_min(spare, c.budget);
+    free(c.stores);
+    fsdp_buf_free(&c.bytes);
+    return st;
+}
+
+static fsdp_status open_file(fsdp_archive *archive, fsdp_range *range, fsdp_error *err)
+{
+    char start[32];
+    size_t size = fsdp_min(sizeof start, range->size);
+    fsdp_status st = fsdp_range_read(range, 0, size, start, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_legacy_resembles(start, size) ? fsdp_legacy_open(archive, range, err)
+                                                : fsdp_archive_open(archive, range, err);
+    if (fsdp_zip_has(&archive->zip, "constants.pkl"))
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                         "it is a TorchScript archive, which is a program; save its state_dict()");
+    return st;
+}
+
+static fsdp_status wrap(fsdp_node **node, fsdp_arena *arena, fsdp_error *err)
+{
+    const char *name = (*node)->type == FSDP_NODE_TENSOR ? "tensor" : "value";
+    fsdp_node *dict = fsdp_node_new(arena, FSDP_NODE_DICT);
+
+    if (!fsdp_node_add(arena, dict, fsdp_node_new_text(arena, FSDP_NODE_STRING, name, strlen(name)),
+                       *node))
+        return fsdp_fail_memory(err);
+    *node = dict;
+    return FSDP_OK;
+}
+
+fsdp_status fsdp_torch_read_file(fsdp_node **out, const fsdp_torch_tree *tree, size_t file,
+                                 fsdp_error *err)
+{
+    fsdp_files *files = tree->source->files;
+    fsdp_extent extent = {.file = file};
+    fsdp_archive archive = {0};
+    fsdp_range range = {0};
+    fsdp_status st = fsdp_files_size(&extent.size, files, file, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_range_open(&range, files, &extent, err);
+    range.salvages = tree->source->salvages;
+    if (st == FSDP_OK)
+        st = open_file(&archive, &range, err);
+    if (st == FSDP_OK)
+        st = fsdp_torch_to_tree(out, tree, &archive, err);
+    if (st == FSDP_OK && !fsdp_node_is_container(*out))
+        st = wrap(out, tree->arena, err);
+    fsdp_archive_close(&archive);
+    fsdp_range_close(&range);
+    return fsdp_files_blame(files, file, st, err);
+}

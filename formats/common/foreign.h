@@ -1,0 +1,16 @@
+/* Telling what an input seems to be, when it is nothing that we read. */
+#ifndef FSDP_FORMATS_COMMON_FOREIGN_H
+#define FSDP_FORMATS_COMMON_FOREIGN_H
+
+#include "copy/format.h"
+
+/* What it seems to be and what is missing, to follow "seems to be"; or NULL. */
+const char *fsdp_guess_foreign(const fsdp_probe *probe);
+
+/* Whether it is another trainer's directory, though its files may be named like those of ranks. */
+bool fsdp_is_other_trainers(const fsdp_probe *probe);
+
+/* FSDP_ERR_UNSUPPORTED if a file that begins with these bytes is a Git LFS pointer. */
+fsdp_status fsdp_refuse_pointer(const char *path, const void *start, size_t size, fsdp_error *err);
+
+#endif

@@ -1,0 +1,34 @@
+/* An index that is a list of files, for formats that keep their metadata in their data files.
+ * Each file has a stamp, taken from its size and last bytes, so that ranks which open the files
+ * later can tell that they have the same ones. */
+#ifndef FSDP_FORMATS_COMMON_LISTING_H
+#define FSDP_FORMATS_COMMON_LISTING_H
+
+#include "copy/format.h"
+
+typedef struct fsdp_listed_file {
+    const char *name; /* "" for an input that is one file */
+    uint64_t stamp;
+} fsdp_listed_file;
+
+/* Tells one version of a file from another by its size and last bytes. 0 if it is absent. */
+fsdp_status fsdp_listing_stamp(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err);
+
+/* A file that is absent is listed too; reading it will say so. */
+fsdp_status fsdp_listing_add(fsdp_buf *index, const char *path, const char *name, fsdp_error *err);
+
+/* The read_index() of a format whose input is one file. */
+fsdp_status fsdp_listing_of_one(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err);
+
+/* False at the end. */
+bool fsdp_listing_next(fsdp_listed_file *out, fsdp_cursor *index);
+
+/* Adds the file to a source that has stores. Another stamp is FSDP_ERR_REPLACED. */
+fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_listed_file *listed,
+                              fsdp_error *err);
+
+/* The same for the index that fsdp_listing_of_one() made. */
+fsdp_status fsdp_listing_open_one(size_t *file, fsdp_source *source, const fsdp_buf *index,
+                                  fsdp_error *err);
+
+#endif

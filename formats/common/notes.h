@@ -1,0 +1,19 @@
+/* What a reader has to say about a checkpoint that it can read. */
+#ifndef FSDP_FORMATS_COMMON_NOTES_H
+#define FSDP_FORMATS_COMMON_NOTES_H
+
+#include "copy/source.h"
+
+/* With a `subject`, the text is to follow that leaf's name, and goes with it if it is not
+ * selected. A failed allocation is remembered in the source's `notes`. */
+FSDP_PRINTF(4, 5)
+void fsdp_source_note(fsdp_source *source, fsdp_finding_type type, const fsdp_node *subject,
+                      const char *format, ...);
+
+/* In a salvage: notes damage that cost a rank's file. `subtree` is where it belongs, or NULL. */
+void fsdp_note_lost_rank(fsdp_source *source, const fsdp_node *subtree, const char *cause);
+
+/* Notes that an input of one file is named like a part of a Hugging Face model, if it is. */
+void fsdp_note_if_numbered(fsdp_source *source);
+
+#endif

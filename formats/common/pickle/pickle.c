@@ -1,0 +1,442 @@
+#include "formats/common/pickle/pickle.h"
+
+#include "formats/common/pickle/opcodes.h"
+
+#include <string.h>
+
+/* Of a module or a class. Each use of one may quote it. */
+#define MAX_NAME_SIZE FSDP_KIB
+
+/* The first failure is kept and ends the run, so the steps need not check each other: a pop from
+ * an empty stack, or a failed allocation, yields `spare`, which is never looked at again. */
+typedef struct {
+    fsdp_cursor in;
+    fsdp_arena *arena;
+    fsdp_buf stack, marks, memo;
+    fsdp_py *small_ints[256];
+    fsdp_py spare;
+    fsdp_pickle *out;
+    fsdp_status status;
+    const char *why;
+} machine;
+
+static fsdp_py *refuse(machine *m, fsdp_status status, const char *why)
+{
+    if (m->status == FSDP_OK) {
+        m->status = status;
+        m->why = why;
+    }
+    m->spare = (fsdp_py){.type = FSDP_PY_NONE};
+    return &m->spare;
+}
+
+static fsdp_py *malformed(machine *m, const char *why)
+{
+    return refuse(m, FSDP_ERR_DAMAGED, why);
+}
+
+static fsdp_py *out_of_memory(machine *m)
+{
+    return refuse(m, FSDP_ERR_MEMORY, "out of memory");
+}
+
+static fsdp_py *make(machine *m, fsdp_py value)
+{
+    fsdp_py *py = fsdp_arena_alloc(m->arena, 1, sizeof *py);
+
+    if (!py)
+        return out_of_memory(m);
+    *py = value;
+    return py;
+}
+
+static fsdp_py **slots(const fsdp_buf *buf)
+{
+    return (fsdp_py **)buf->data;
+}
+
+static size_t slot_count(const fsdp_buf *buf)
+{
+    return buf->size / sizeof(fsdp_py *);
+}
+
+/* Nothing below the innermost mark can be reached. */
+static size_t floor_of(const machine *m)
+{
+    return m->marks.size > 0 ? ((const size_t *)(m->marks.data + m->marks.size))[-1] : 0;
+}
+
+static void push(machine *m, fsdp_py *py)
+{
+    fsdp_buf_add(&m->stack, &py, sizeof(fsdp_py *));
+}
+
+static fsdp_py *top(machine *m)
+{
+    size_t depth = slot_count(&m->stack);
+
+    return depth > floor_of(m) ? slots(&m->stack)[depth - 1] : malformed(m, "the stack is empty");
+}
+
+static fsdp_py *pop(machine *m)
+{
+    fsdp_py *py = top(m);
+
+    if (py != &m->spare)
+        m->stack.size -= sizeof(fsdp_py *);
+    return py;
+}
+
+/* Items that have left the stack, but stay in its memory until the next push. */
+typedef struct {
+    fsdp_py **at;
+    size_t count;
+} popped;
+
+static popped pop_some(machine *m, size_t count)
+{
+    if (count == 0)
+        return (popped){0};
+    if (slot_count(&m->stack) - floor_of(m) < count) {
+        malformed(m, "the stack is empty");
+        return (popped){0};
+    }
+    m->stack.size -= count * sizeof(fsdp_py *);
+    return (popped){slots(&m->stack) + slot_count(&m->stack), count};
+}
+
+static popped pop_mark(machine *m)
+{
+    popped items = pop_some(m, slot_count(&m->stack) - floor_of(m));
+
+    if (m->marks.size == 0)
+        malformed(m, "a mark is missing");
+    else
+        m->marks.size -= sizeof(size_t);
+    return items;
+}
+
+static fsdp_py *extend(machine *m, fsdp_py *container, popped items)
+{
+    size_t count = container->items.count + items.count;
+
+    if (m->status != FSDP_OK || items.count == 0)
+        return container;
+    if (count > container->items.capacity) {
+        size_t capacity = fsdp_max(count, 2 * (size_t)container->items.capacity);
+        fsdp_py **at =
+            capacity > UINT32_MAX ? NULL : fsdp_arena_alloc(m->arena, capacity, sizeof(fsdp_py *));
+
+        if (!at)
+            return out_of_memory(m);
+        for (size_t i = 0; i < container->items.count; i++)
+            at[i] = container->items.at[i];
+        container->items.at = at;
+        container->items.capacity = (uint32_t)capacity;
+    }
+    memcpy(container->items.at + container->items.count, items.at, items.count * sizeof(fsdp_py *));
+    container->items.count = (uint32_t)count;
+    return container;
+}
+
+static void push_container(machine *m, fsdp_py_type type, popped items)
+{
+    push(m, extend(m, make(m, (fsdp_py){.type = type}), items));
+}
+
+/* Adds to the list, dict or set on top of the stack, or to an object that acts as one. */
+static void add_to(machine *m, fsdp_py_type type, popped items)
+{
+    fsdp_py *target = top(m);
+
+    if (target->type == FSDP_PY_CALL && type != FSDP_PY_SET) {
+        fsdp_py **part = type == FSDP_PY_LIST ? &target->call->appended : &target->call->assigned;
+
+        if (!*part)
+            *part = make(m, (fsdp_py){.type = type});
+        target = *part;
+    }
+    if (target->type != type || (type == FSDP_PY_DICT && items.count % 2 != 0))
+        malformed(m, "items are added to something that cannot hold them");
+    extend(m, target, items);
+}
+
+static void push_int(machine *m, int64_t value)
+{
+    fsdp_py *fresh = NULL, **py = value >= 0 && value < 256 ? &m->small_ints[value] : &fresh;
+
+    if (!*py)
+        *py = make(m, (fsdp_py){.type = FSDP_PY_INT, .integer = value});
+    push(m, *py);
+}
+
+static const char *keep(machine *m, const char *data, size_t size)
+{
+    const char *copy = data ? fsdp_arena_copy(m->arena, data, size) : "";
+
+    if (!copy)
+        out_of_memory(m);
+    return copy ? copy : "";
+}
+
+/* `width` is that of the length before the bytes. */
+static void push_text(machine *m, fsdp_py_type type, size_t width)
+{
+    uint64_t size = fsdp_take_uint(&m->in, width), bits = 0;
+    const char *data = fsdp_take(&m->in, size);
+
+    if (!data)
+        return;
+    if (type != FSDP_PY_LONG || size > sizeof bits) {
+        push(m, make(m, (fsdp_py){.type = type, .text = {keep(m, data, size), size}}));
+        return;
+    }
+    if (size > 0 && (data[size - 1] & 0x80))
+        bits = UINT64_MAX;
+    memcpy(&bits, data, size);
+    push_int(m, (int64_t)bits);
+}
+
+static const char *take_line(machine *m)
+{
+    const char *end = memchr(m->in.at, '\n', m->in.left);
+    size_t size = end ? (size_t)(end - m->in.at) : m->in.left;
+
+    return keep(m, fsdp_take(&m->in, size + 1), size);
+}
+
+static void push_global(machine *m, unsigned opcode)
+{
+    fsdp_py global = {.type = FSDP_PY_GLOBAL};
+
+    if (opcode == OP_GLOBAL) {
+        global.global.module = take_line(m);
+        global.global.name = take_line(m);
+    } else {
+        const fsdp_py *name = pop(m), *module = pop(m);
+
+        if (name->type != FSDP_PY_STR || module->type != FSDP_PY_STR) {
+            malformed(m, "a global's name is not a string");
+            return;
+        }
+        global.global.module = module->text.data;
+        global.global.name = name->text.data;
+    }
+    if (strnlen(global.global.module, MAX_NAME_SIZE + 1) > MAX_NAME_SIZE ||
+        strnlen(global.global.name, MAX_NAME_SIZE + 1) > MAX_NAME_SIZE)
+        refuse(m, FSDP_ERR_UNSUPPORTED, "a global's name is over the limit of 1 KiB");
+    push(m, make(m, global));
+}
+
+static void push_call(machine *m, unsigned opcode)
+{
+    fsdp_py_call *call = fsdp_arena_alloc(m->arena, 1, sizeof *call);
+
+    if (!call) {
+        out_of_memory(m);
+        return;
+    }
+    call->opcode = (unsigned char)opcode;
+    call->kwargs = opcode == OP_NEWOBJ_EX ? pop(m) : NULL;
+    call->args = pop(m);
+    call->callee = pop(m);
+    if (call->args->type != FSDP_PY_TUPLE)
+        malformed(m, "a call's arguments are not a tuple");
+    push(m, make(m, (fsdp_py){.type = FSDP_PY_CALL, .call = call}));
+}
+
+static void push_persistent(machine *m)
+{
+    fsdp_py *py = make(m, (fsdp_py){.type = FSDP_PY_PERSISTENT,
+                                    .id = pop(m),
+                                    .previous_persistent = m->out->last_persistent});
+
+    m->out->last_persistent = py;
+    push(m, py);
+}
+
+static void build(machine *m)
+{
+    fsdp_py *state = pop(m), *target = top(m);
+
+    if (target->type != FSDP_PY_CALL || target->call->state)
+        malformed(m, "state is given to something that cannot take it");
+    else
+        target->call->state = state;
+}
+
+static void put(machine *m, uint64_t index)
+{
+    fsdp_py *py = top(m), *none = NULL;
+
+    /* Each entry costs the pickle a byte at least, which bounds the table. */
+    if (index > m->out->size) {
+        malformed(m, "a memo index is out of range");
+        return;
+    }
+    while (slot_count(&m->memo) <= index && !m->memo.failed)
+        fsdp_buf_add(&m->memo, &none, sizeof(fsdp_py *));
+    if (!m->memo.failed)
+        slots(&m->memo)[index] = py;
+}
+
+static void get(machine *m, uint64_t index)
+{
+    fsdp_py *py = index < slot_count(&m->memo) ? slots(&m->memo)[index] : NULL;
+
+    push(m, py ? py : malformed(m, "a memo index is not set"));
+}
+
+static void push_float(machine *m)
+{
+    uint64_t bits = __builtin_bswap64(fsdp_take_u64(&m->in));
+
+    push(m, make(m, (fsdp_py){.type = FSDP_PY_FLOAT, .integer = (int64_t)bits}));
+}
+
+/* The opcodes that push bytes with their length before them. */
+static const struct {
+    fsdp_py_type type;
+    size_t width;
+} texts[256] = {
+    [OP_LONG1] = {FSDP_PY_LONG, 1},           [OP_LONG4] = {FSDP_PY_LONG, 4},
+    [OP_SHORT_BINSTRING] = {FSDP_PY_STR, 1},  [OP_BINSTRING] = {FSDP_PY_STR, 4},
+    [OP_SHORT_BINUNICODE] = {FSDP_PY_STR, 1}, [OP_BINUNICODE] = {FSDP_PY_STR, 4},
+    [OP_BINUNICODE8] = {FSDP_PY_STR, 8},      [OP_SHORT_BINBYTES] = {FSDP_PY_BYTES, 1},
+    [OP_BINBYTES] = {FSDP_PY_BYTES, 4},       [OP_BINBYTES8] = {FSDP_PY_BYTES, 8},
+    [OP_BYTEARRAY8] = {FSDP_PY_BYTEARRAY, 8},
+};
+
+static void step(machine *m, unsigned opcode)
+{
+    switch (opcode) {
+    case OP_PROTO:
+        m->out->protocol = (unsigned)fsdp_take_uint(&m->in, 1);
+        if (m->out->protocol > 5)
+            refuse(m, FSDP_ERR_UNSUPPORTED, "its protocol is newer than 5");
+        break;
+    case OP_FRAME:
+        fsdp_take_u64(&m->in);
+        break;
+    case OP_STOP:
+        m->out->root = pop(m);
+        break;
+    case OP_MARK:
+        fsdp_buf_u64(&m->marks, slot_count(&m->stack));
+        break;
+    case OP_POP:
+        pop(m);
+        break;
+    case OP_POP_MARK:
+        pop_mark(m);
+        break;
+    case OP_DUP:
+        push(m, top(m));
+        break;
+    case OP_NONE:
+        push(m, make(m, (fsdp_py){.type = FSDP_PY_NONE}));
+        break;
+    case OP_NEWTRUE:
+    case OP_NEWFALSE:
+        push(m, make(m, (fsdp_py){.type = FSDP_PY_BOOL, .integer = opcode == OP_NEWTRUE}));
+        break;
+    case OP_BININT1:
+    case OP_BININT2:
+        push_int(m, (int64_t)fsdp_take_uint(&m->in, opcode == OP_BININT1 ? 1 : 2));
+        break;
+    case OP_BININT:
+        push_int(m, (int32_t)fsdp_take_uint(&m->in, 4));
+        break;
+    case OP_BINFLOAT:
+        push_float(m);
+        break;
+    case OP_EMPTY_TUPLE:
+        push_container(m, FSDP_PY_TUPLE, (popped){0});
+        break;
+    case OP_TUPLE1:
+    case OP_TUPLE2:
+    case OP_TUPLE3:
+        push_container(m, FSDP_PY_TUPLE, pop_some(m, opcode - OP_TUPLE1 + 1));
+        break;
+    case OP_TUPLE:
+    case OP_FROZENSET:
+        push_container(m, opcode == OP_TUPLE ? FSDP_PY_TUPLE : FSDP_PY_FROZENSET, pop_mark(m));
+        break;
+    case OP_EMPTY_LIST:
+        push_container(m, FSDP_PY_LIST, (popped){0});
+        break;
+    case OP_EMPTY_DICT:
+        push_container(m, FSDP_PY_DICT, (popped){0});
+        break;
+    case OP_EMPTY_SET:
+        push_container(m, FSDP_PY_SET, (popped){0});
+        break;
+    case OP_APPEND:
+    case OP_APPENDS:
+        add_to(m, FSDP_PY_LIST, opcode == OP_APPEND ? pop_some(m, 1) : pop_mark(m));
+        break;
+    case OP_SETITEM:
+    case OP_SETITEMS:
+        add_to(m, FSDP_PY_DICT, opcode == OP_SETITEM ? pop_some(m, 2) : pop_mark(m));
+        break;
+    case OP_ADDITEMS:
+        add_to(m, FSDP_PY_SET, pop_mark(m));
+        break;
+    case OP_GLOBAL:
+    case OP_STACK_GLOBAL:
+        push_global(m, opcode);
+        break;
+    case OP_REDUCE:
+    case OP_NEWOBJ:
+    case OP_NEWOBJ_EX:
+        push_call(m, opcode);
+        break;
+    case OP_BUILD:
+        build(m);
+        break;
+    case OP_BINPERSID:
+        push_persistent(m);
+        break;
+    case OP_MEMOIZE:
+        put(m, slot_count(&m->memo));
+        break;
+    case OP_BINPUT:
+    case OP_LONG_BINPUT:
+        put(m, fsdp_take_uint(&m->in, opcode == OP_BINPUT ? 1 : 4));
+        break;
+    case OP_BINGET:
+    case OP_LONG_BINGET:
+        get(m, fsdp_take_uint(&m->in, opcode == OP_BINGET ? 1 : 4));
+        break;
+    default:
+        if (texts[opcode].width > 0)
+            push_text(m, texts[opcode].type, texts[opcode].width);
+        else if (!m->in.failed)
+            malformed(m, "an opcode is not one of the binary protocols 2 to 5");
+    }
+}
+
+fsdp_status fsdp_unpickle(fsdp_pickle *out, fsdp_arena *arena, const void *data, size_t size,
+                          fsdp_error *err)
+{
+    machine m = {.in = fsdp_cursor_over(data, size), .arena = arena, .out = out};
+    size_t at = 0;
+
+    *out = (fsdp_pickle){.protocol = 2, .size = size};
+    while (m.status == FSDP_OK && !out->root) {
+        at = size - m.in.left;
+        step(&m, (unsigned)fsdp_take_uint(&m.in, 1));
+        if (m.in.failed)
+            malformed(&m, "it is truncated");
+        if (m.stack.failed || m.marks.failed || m.memo.failed)
+            out_of_memory(&m);
+    }
+    fsdp_buf_free(&m.stack);
+    fsdp_buf_free(&m.marks);
+    fsdp_buf_free(&m.memo);
+    out->size = size - m.in.left;
+    if (m.status == FSDP_OK)
+        return FSDP_OK;
+    *out = (fsdp_pickle){.is_truncated = m.in.failed};
+    return fsdp_fail(err, m.status, "cannot read the pickle at byte %zu: %s", at, m.why);
+}

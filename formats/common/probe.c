@@ -1,0 +1,36 @@
+#include "formats/common/probe.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+bool fsdp_probe_has(const fsdp_probe *probe, const char *glob)
+{
+    for (const char *name = NULL;
+         probe->is_directory && (name = fsdp_next_name(&probe->contents, name));)
+        if (fnmatch(glob, name, FNM_PERIOD) == 0)
+            return true;
+    return false;
+}
+
+static int by_version(const void *a, const void *b)
+{
+    return strverscmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+void fsdp_sort_file_names(fsdp_buf *names)
+{
+    if (names->size > 0)
+        qsort(names->data, names->size / sizeof(char *), sizeof(char *), by_version);
+}
+
+fsdp_status fsdp_probe_match(fsdp_buf *out, const fsdp_probe *probe, const char *glob,
+                             fsdp_error *err)
+{
+    out->size = 0;
+    for (const char *name = NULL; (name = fsdp_next_name(&probe->contents, name));)
+        if (fnmatch(glob, name, FNM_PERIOD) == 0)
+            fsdp_buf_add(out, &name, sizeof name);
+    fsdp_sort_file_names(out);
+    return fsdp_buf_check(out, err);
+}

@@ -1,0 +1,12 @@
+/* The source functions that read pieces out of stores. */
+#ifndef FSDP_FORMATS_COMMON_SOURCE_STORAGE_READ_H
+#define FSDP_FORMATS_COMMON_SOURCE_STORAGE_READ_H
+
+#include "copy/source.h"
+
+fsdp_status fsdp_storages_begin_tensor(void **reader, fsdp_source *source,
+                                       const fsdp_tensor *tensor, fsdp_error *err);
+fsdp_status fsdp_storages_read(fsdp_source *source, fsdp_request *request, fsdp_error *err);
+uint64_t fsdp_storages_end_tensor(void *reader);
+
+#endif

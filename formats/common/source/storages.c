@@ -1,0 +1,261 @@
+#include "formats/common/source/storages.h"
+
+#include "formats/common/source/pieces.h"
+#include "formats/common/source/storage_read.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#define LOCK_COUNT 31
+#define CHEAP_SLACK (64 * FSDP_KIB)
+
+typedef struct {
+    uint64_t size;
+    fsdp_tensor_storage *stores;
+} data_file;
+
+typedef struct {
+    fsdp_buf files;
+    fsdp_buf passes; /* of the stores that are checked on their own */
+    bool is_selection;
+    uint64_t expansion;
+    pthread_mutex_t locks[LOCK_COUNT]; /* held during a store's pass, and shared out by address */
+} state;
+
+static data_file *file_of(const fsdp_source *source, size_t file)
+{
+    return (data_file *)((const state *)source->state)->files.data + file;
+}
+
+fsdp_status fsdp_storages_add_file(size_t *file, fsdp_source *source, const char *name,
+                                   fsdp_error *err)
+{
+    state *s = source->state;
+
+    *file = fsdp_files_count(source->files);
+    if (*file == FSDP_MAX_FILES)
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "it has over %zu files, which is the limit",
+                         FSDP_MAX_FILES);
+    fsdp_buf_add(&s->files, &(data_file){0}, sizeof(data_file));
+    if (s->files.failed)
+        return fsdp_fail_memory(err);
+    return fsdp_files_add(source->files, *name ? source->path : NULL, *name ? name : source->path,
+                          err);
+}
+
+void fsdp_storages_expect(fsdp_source *source, size_t file, uint64_t size)
+{
+    data_file *f = file_of(source, file);
+
+    f->size = fsdp_max(f->size, size);
+}
+
+fsdp_tensor_storage *fsdp_tensor_storage_new(fsdp_source *source, const fsdp_extent *archive,
+                                             const fsdp_zip_entry *entry)
+{
+    fsdp_tensor_storage *store = fsdp_arena_alloc(&source->catalog.arena, 1, sizeof *store);
+    data_file *f = file_of(source, archive->file);
+
+    if (!store)
+        return NULL;
+    *store =
+        (fsdp_tensor_storage){.archive = *archive, .next = f->stores, .is_located = entry != NULL};
+    if (entry)
+        store->entry = *entry;
+    f->stores = store;
+    return store;
+}
+
+/* The rest of the entry is read along with the view's last byte, so it should be the lesser part,
+ * and wanted by no other view. */
+bool fsdp_tensor_storage_sums(const fsdp_tensor_storage *store, const fsdp_zip_entry *entry,
+                              uint64_t size)
+{
+    return size == entry->size ||
+           (size >= store->used && entry->size / 2 <= size + CHEAP_SLACK / 2);
+}
+
+/* In its file. */
+static uint64_t place_of(const fsdp_tensor_storage *store)
+{
+    return store->archive.offset + (store->archive.is_zstd ? 0 : store->entry.offset);
+}
+
+static fsdp_status check(fsdp_source *source, fsdp_tensor_storage *store, fsdp_range *range,
+                         const fsdp_zip_entry *entry, fsdp_buf *staging, fsdp_error *err)
+{
+    pthread_mutex_t *lock = &((state *)source->state)->locks[(uintptr_t)store % LOCK_COUNT];
+    fsdp_status st = FSDP_OK;
+    uint32_t crc = 0;
+
+    pthread_mutex_lock(lock);
+    if (store->verdict == FSDP_NOT_COMPARED) {
+        st = fsdp_zip_sum(&crc, range, entry->offset, entry->size, staging, err);
+        if (st == FSDP_OK)
+            store->verdict = crc == entry->crc ? FSDP_MATCHES : FSDP_DIFFERS;
+    }
+    pthread_mutex_unlock(lock);
+    return store->verdict == FSDP_DIFFERS ? fsdp_damaged(err, "checksum does not match") : st;
+}
+
+fsdp_status fsdp_tensor_storage_check(fsdp_source *source, fsdp_tensor_storage *store,
+                                      fsdp_range *range, const fsdp_zip_entry *entry,
+                                      fsdp_buf *staging, fsdp_error *err)
+{
+    if (store->has_pass && source->makes_passes)
+        return FSDP_OK;
+    return check(source, store, range, entry, staging, err);
+}
+
+static fsdp_status check_located(fsdp_source *source, fsdp_tensor_storage *store, fsdp_buf *staging,
+                                 fsdp_error *err)
+{
+    fsdp_range range;
+    fsdp_status st = fsdp_range_open(&range, source->files, &store->archive, err);
+
+    if (st == FSDP_OK)
+        st = check(source, store, &range, &store->entry, staging, err);
+    fsdp_range_close(&range);
+    return st;
+}
+
+static fsdp_verdict verdict(const fsdp_tensor *tensor, size_t piece)
+{
+    return fsdp_piece_of(tensor, piece)->store->verdict;
+}
+
+static fsdp_status make_pass(fsdp_source *source, size_t index, fsdp_error *err)
+{
+    fsdp_tensor_storage *store =
+        ((fsdp_tensor_storage **)((const state *)source->state)->passes.data)[index];
+    fsdp_buf staging = {0};
+    fsdp_status st = check_located(source, store, &staging, err);
+
+    fsdp_buf_free(&staging);
+    if (st == FSDP_ERR_DAMAGED)
+        fsdp_error_prefix(err, "the tensors' storage at byte %" PRIu64, place_of(store));
+    return fsdp_files_blame(source->files, store->archive.file, st, err);
+}
+
+/* Those that no tensor is read from. */
+static fsdp_status check_other_stores(fsdp_source *source, size_t file, fsdp_error *err)
+{
+    fsdp_buf staging = {0};
+    fsdp_status st = FSDP_OK;
+
+    for (fsdp_tensor_storage *s = file_of(source, file)->stores; st == FSDP_OK && s; s = s->next) {
+        if (!s->entry.has_crc || s->used > 0)
+            continue;
+        st = check_located(source, s, &staging, err);
+        if (st == FSDP_ERR_DAMAGED)
+            fsdp_error_prefix(err, "the spare copy or padding at byte %" PRIu64, place_of(s));
+    }
+    fsdp_buf_free(&staging);
+    return st;
+}
+
+static fsdp_status check_file(fsdp_source *source, size_t file, bool thorough, fsdp_error *err)
+{
+    const data_file *f = file_of(source, file);
+    uint64_t size = 0;
+    fsdp_status st = fsdp_files_size(&size, source->files, file, err);
+
+    if (st == FSDP_OK && size < f->size)
+        return fsdp_damaged(err, "the file is truncated: it has %" PRIu64 " bytes, not %" PRIu64,
+                            size, f->size);
+    if (st != FSDP_OK || !thorough || ((const state *)source->state)->is_selection)
+        return st;
+    return check_other_stores(source, file, err);
+}
+
+/* Lists the stores whose CRC cannot be summed up from a piece's reads. One that there is no memory
+ * for is left to read(). */
+static void list_passes(fsdp_source *source, const fsdp_tensor *tensor)
+{
+    fsdp_buf *passes = &((state *)source->state)->passes;
+
+    for (size_t i = 0; i < tensor->layout->count; i++) {
+        const fsdp_piece *piece = fsdp_piece_of(tensor, i);
+        uint64_t size = fsdp_tensor_piece_bytes(tensor, tensor->layout, i);
+        fsdp_tensor_storage *store = piece->store;
+
+        if (store->has_pass || !store->entry.has_crc ||
+            (!piece->view && fsdp_tensor_storage_sums(store, &store->entry, size)))
+            continue;
+        fsdp_buf_add(passes, &store, sizeof(fsdp_tensor_storage *));
+        store->has_pass = !passes->failed;
+        source->pass_count += store->has_pass;
+    }
+}
+
+static void settle(fsdp_source *source, bool is_selection)
+{
+    state *s = source->state;
+
+    s->is_selection = is_selection;
+    s->passes.size = source->pass_count = 0;
+    for (size_t i = 0; i < s->files.size / sizeof(data_file); i++) {
+        for (fsdp_tensor_storage *store = file_of(source, i)->stores; store; store = store->next) {
+            store->used = 0;
+            store->has_pass = false;
+        }
+    }
+    for (size_t i = 0; i < source->catalog.tensor_count; i++) {
+        const fsdp_tensor *tensor = source->catalog.tensors[i];
+
+        for (size_t piece = 0; piece < tensor->layout->count; piece++) {
+            fsdp_tensor_storage *store = fsdp_piece_of(tensor, piece)->store;
+
+            store->used = fsdp_min(
+                store->used + fsdp_tensor_piece_bytes(tensor, tensor->layout, piece), INT64_MAX);
+        }
+    }
+    for (size_t i = 0; i < source->catalog.tensor_count; i++)
+        list_passes(source, source->catalog.tensors[i]);
+}
+
+static void release(fsdp_source *source)
+{
+    state *s = source->state;
+
+    for (size_t i = 0; i < LOCK_COUNT; i++)
+        pthread_mutex_destroy(&s->locks[i]);
+    for (size_t i = 0; i < s->files.size / sizeof(data_file); i++)
+        for (fsdp_tensor_storage *store = file_of(source, i)->stores; store; store = store->next)
+            free(store->contents);
+    fsdp_buf_free(&s->files);
+    fsdp_buf_free(&s->passes);
+    free(s);
+}
+
+static const fsdp_source_ops ops = {.settle = settle,
+                                    .begin = fsdp_storages_begin_tensor,
+                                    .read = fsdp_storages_read,
+                                    .end = fsdp_storages_end_tensor,
+                                    .verdict = verdict,
+                                    .check_file = check_file,
+                                    .make_pass = make_pass,
+                                    .release = release};
+
+fsdp_status fsdp_storages_init(fsdp_source *source, fsdp_error *err)
+{
+    state *s = calloc(1, sizeof *s);
+
+    if (!s)
+        return fsdp_fail_memory(err);
+    for (size_t i = 0; i < LOCK_COUNT; i++)
+        pthread_mutex_init(&s->locks[i], NULL);
+    source->state = s;
+    source->ops = &ops;
+    return FSDP_OK;
+}
+
+uint64_t *fsdp_storages_expansion(fsdp_source *source)
+{
+    return &((state *)source->state)->expansion;
+}
+
+bool fsdp_has_storages(const fsdp_source *source)
+{
+    return source->ops == &ops;
+}

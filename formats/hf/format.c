@@ -1,0 +1,262 @@
+/* A Hugging Face directory: one file of weights, or several and a JSON index that says which has
+ * which tensor. They are safetensors or torch.save files. Our index is that JSON, if any, and a
+ * listing. */
+#include "formats/common/archive/tree.h"
+#include "formats/common/foreign.h"
+#include "formats/common/listing.h"
+#include "formats/common/probe.h"
+#include "formats/common/source/pieces.h"
+#include "formats/formats.h"
+#include "formats/hf/write.h"
+#include "formats/safetensors/header.h"
+#include "formats/safetensors/safetensors.h"
+
+#include <string.h>
+
+#define MAX_JSON_SIZE (256 * FSDP_MIB)
+
+/* The first that is there counts, as in from_pretrained(). */
+static const char *const entrances[] = {
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+};
+
+static const char *find_entrance(const fsdp_probe *probe)
+{
+    for (size_t i = 0; i < FSDP_COUNT_OF(entrances); i++)
+        if (fsdp_probe_has(probe, entrances[i]))
+            return entrances[i];
+    return NULL;
+}
+
+/* The index that numbered files should have. */
+static const char *index_wanted(const fsdp_probe *probe)
+{
+    if (fsdp_probe_has(probe, "model-*-of-*.safetensors"))
+        return "model.safetensors.index.json";
+    return fsdp_probe_has(probe, "pytorch_model-*-of-*.bin") ? "pytorch_model.bin.index.json"
+                                                             : NULL;
+}
+
+static bool recognise(const fsdp_probe *probe)
+{
+    return find_entrance(probe) || index_wanted(probe);
+}
+
+static fsdp_status parse_map(json_t **map, json_t **json, const char *text, size_t size,
+                             fsdp_error *err)
+{
+    fsdp_status st = fsdp_json_parse(json, text, size, err);
+
+    *map = json_object_get(*json, "weight_map");
+    return st == FSDP_OK && !json_is_object(*map) ? fsdp_damaged(err, "it has no weight_map") : st;
+}
+
+static fsdp_status collect_files(fsdp_buf *names, json_t *map, fsdp_error *err)
+{
+    for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
+        const json_t *file = json_object_iter_value(at);
+        const char *name = json_string_value(file);
+
+        if (!name)
+            return fsdp_damaged(err, "it names no file for '%s'", json_object_iter_key(at));
+        if (!fsdp_path_stays_inside(name, json_string_length(file)))
+            return fsdp_damaged(err, "it names the file '%s', outside its directory", name);
+        fsdp_buf_add(names, &name, sizeof name);
+    }
+    fsdp_sort_file_names(names);
+    return fsdp_buf_check(names, err);
+}
+
+static fsdp_status list_indexed(fsdp_buf *out, const char *directory, const char *index_path,
+                                fsdp_error *err)
+{
+    fsdp_buf text = {0}, list = {0};
+    fsdp_status st = fsdp_os_read_file(&text, index_path, MAX_JSON_SIZE, err);
+    json_t *json = NULL, *map = NULL;
+    const char **names;
+
+    if (st == FSDP_OK)
+        st = fsdp_refuse_pointer(index_path, text.data, text.size, err);
+    if (st == FSDP_OK) {
+        st = parse_map(&map, &json, fsdp_buf_string(&text), text.size, err);
+        if (st == FSDP_OK)
+            st = collect_files(&list, map, err);
+        if (st != FSDP_OK)
+            fsdp_error_prefix(err, "%s", index_path);
+    }
+    fsdp_buf_sized(out, text.data, text.size);
+    names = (const char **)list.data;
+    for (size_t i = 0; st == FSDP_OK && i < list.size / sizeof *names; i++)
+        if (i == 0 || strcmp(names[i], names[i - 1]) != 0)
+            st = fsdp_listing_add(out, directory, names[i], err);
+    json_decref(json);
+    fsdp_buf_free(&text);
+    fsdp_buf_free(&list);
+    return st == FSDP_OK ? fsdp_buf_check(out, err) : st;
+}
+
+static fsdp_status read_index(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
+{
+    const char *entrance = find_entrance(probe);
+    fsdp_buf path = {0};
+    fsdp_status st;
+
+    fsdp_path_join(&path, probe->path, entrance ? entrance : index_wanted(probe));
+    if (path.failed) {
+        st = fsdp_fail_memory(err);
+    } else if (!entrance) {
+        st = fsdp_damaged(err,
+                          "%s is missing, so the Hugging Face model may be incomplete; each of its "
+                          "files can still be read by its own path",
+                          path.data);
+    } else if (fsdp_ends_with(entrance, ".json")) {
+        st = list_indexed(out, probe->path, path.data, err);
+    } else {
+        fsdp_buf_sized(out, "", 0);
+        st = fsdp_listing_add(out, probe->path, entrance, err);
+    }
+    fsdp_buf_free(&path);
+    return st;
+}
+
+static fsdp_status read_weights(fsdp_node **out, fsdp_source *source, size_t file, fsdp_error *err)
+{
+    fsdp_torch_tree tree = {.source = source, .arena = &source->catalog.arena};
+    const char *path = fsdp_files_path(source->files, file);
+    fsdp_st_file read = {0};
+    fsdp_status st;
+
+    if (!fsdp_ends_with(path, ".safetensors")) {
+        source->unchecked = false;
+        st = fsdp_torch_read_file(out, &tree, file, err);
+        return st == FSDP_OK && (*out)->type != FSDP_NODE_DICT
+                   ? fsdp_damaged(err, "%s does not hold a state dict", path)
+                   : st;
+    }
+    st = fsdp_st_read_file(&read, source, tree.arena, file, err);
+    if (st == FSDP_OK && read.has_offsets)
+        return fsdp_damaged(err, "%s holds shards of tensors, not whole ones", path);
+    *out = read.tensors;
+    if (!source->catalog.metadata)
+        source->catalog.metadata = fsdp_st_plain_metadata(&read);
+    return st;
+}
+
+/* `weights` is the file's dict, or says why it has none. */
+static fsdp_status add_mapped(fsdp_source *source, const char *name, fsdp_node *weights,
+                              size_t file, fsdp_error *err)
+{
+    fsdp_arena *arena = &source->catalog.arena;
+    fsdp_node *node = weights->type == FSDP_NODE_DICT ? fsdp_dict_find(weights, name)
+                                                      : fsdp_node_copy(arena, weights);
+    fsdp_status st = FSDP_OK;
+    fsdp_error cause;
+
+    if (!node && weights->type == FSDP_NODE_DICT) {
+        fsdp_error_set(&cause, FSDP_ERR_DAMAGED,
+                       "%s lacks it, though the index says that it is there",
+                       fsdp_files_path(source->files, file));
+        st = fsdp_node_unreadable(&node, arena, &cause, err);
+    }
+    if (st == FSDP_OK &&
+        !fsdp_node_add(arena, source->catalog.root,
+                       fsdp_node_new_text(arena, FSDP_NODE_STRING, name, strlen(name)), node))
+        return fsdp_fail_memory(err);
+    return st;
+}
+
+/* from_pretrained() loads what a file has beyond the index, too. */
+static fsdp_status add_unmapped(fsdp_catalog *catalog, const fsdp_node *weights, fsdp_error *err)
+{
+    for (size_t i = 0; weights->type == FSDP_NODE_DICT && i < weights->items.count; i++)
+        if (!fsdp_dict_get(catalog->root, weights->items.keys[i]) &&
+            !fsdp_node_add(&catalog->arena, catalog->root, weights->items.keys[i],
+                           weights->items.values[i]))
+            return fsdp_fail_memory(err);
+    return FSDP_OK;
+}
+
+/* `by_file` becomes a dict from the files' names to their weights. With a map, a file that cannot
+ * be read costs only its own tensors. */
+static fsdp_status read_files(fsdp_node *by_file, fsdp_source *source, fsdp_cursor *in,
+                              bool has_map, fsdp_error *err)
+{
+    fsdp_arena *arena = &source->catalog.arena;
+    fsdp_status st = FSDP_OK;
+    fsdp_listed_file listed;
+
+    while (st == FSDP_OK && fsdp_listing_next(&listed, in)) {
+        fsdp_node *weights = NULL;
+        fsdp_error cause;
+        size_t file;
+
+        st = fsdp_listing_open(&file, source, &listed, err);
+        if (st == FSDP_OK && read_weights(&weights, source, file, &cause) != FSDP_OK)
+            st = has_map ? fsdp_node_unreadable(&weights, arena, &cause, err)
+                         : fsdp_error_pass(err, &cause);
+        if (st == FSDP_OK && !fsdp_node_add(arena, by_file,
+                                            fsdp_node_new_text(arena, FSDP_NODE_STRING, listed.name,
+                                                               strlen(listed.name)),
+                                            weights))
+            st = fsdp_fail_memory(err);
+    }
+    return st;
+}
+
+static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_error *err)
+{
+    fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
+    fsdp_node by_file = {.type = FSDP_NODE_DICT};
+    fsdp_catalog *catalog = &source->catalog;
+    json_t *json = NULL, *map = NULL;
+    size_t size = 0, file;
+    const char *text = fsdp_take_sized(&size, &in);
+    fsdp_status st = fsdp_storages_init(source, err);
+
+    source->unchecked = true;
+    catalog->kind = FSDP_KIND_FULL;
+    if (st == FSDP_OK && size > 0) {
+        source->caveat = "a Hugging Face index has no checksum and no save id: whether all files "
+                         "come from one save was not checked";
+        st = parse_map(&map, &json, text, size, err);
+    }
+    if (st == FSDP_OK)
+        st = fsdp_node_made(&catalog->root, fsdp_node_new(&catalog->arena, FSDP_NODE_DICT), err);
+    if (st == FSDP_OK)
+        st = read_files(&by_file, source, &in, map != NULL, err);
+    for (void *at = json_object_iter(map); st == FSDP_OK && at;
+         at = json_object_iter_next(map, at)) {
+        const json_t *name = json_object_iter_value(at);
+        fsdp_node key = {
+            .type = FSDP_NODE_STRING,
+            .text = {.data = json_string_value(name), .size = json_string_length(name)}};
+
+        st = key.text.data && fsdp_dict_position(&file, &by_file, &key)
+                 ? add_mapped(source, json_object_iter_key(at), by_file.items.values[file], file,
+                              err)
+                 : fsdp_damaged(err, "the index is garbled");
+    }
+    for (size_t i = 0; st == FSDP_OK && i < by_file.items.count; i++)
+        st = add_unmapped(catalog, by_file.items.values[i], err);
+    json_decref(json);
+    return st == FSDP_OK ? fsdp_pieces_tie(catalog->root, err) : st;
+}
+
+const fsdp_format fsdp_hf_format = {
+    .name = "hf",
+    .recognise = recognise,
+    .read_index = read_index,
+    .open = open_source,
+    .create = fsdp_hf_create,
+    .model_scheme = &fsdp_hf_scheme,
+    .check_output = fsdp_hf_check_output,
+};

@@ -1,0 +1,6 @@
+format_sources += files(
+  'assets.c',
+  'format.c',
+  'output.c',
+  'write.c',
+)

@@ -1,0 +1,4 @@
+format_sources += files(
+  'format.c',
+  'names.c',
+)

@@ -1,0 +1,184 @@
+#include "checkpoint/detect.h"
+
+#include "formats/common/foreign.h"
+#include "formats/formats.h"
+
+#include <errno.h>
+#include <string.h>
+
+static fsdp_status look_at(fsdp_probe *probe, const char *path, fsdp_error *err)
+{
+    fsdp_status st = fsdp_refuse_url(path, err);
+    struct stat info;
+
+    *probe = (fsdp_probe){.path = path};
+    if (st != FSDP_OK)
+        return st;
+    if (stat(path, &info) != 0)
+        return errno == ENOENT ? fsdp_fail(err, FSDP_ERR_NOT_FOUND, "%s does not exist", path)
+                               : fsdp_fail_errno(err, errno, "%s", path);
+    probe->is_directory = S_ISDIR(info.st_mode);
+    if (probe->is_directory)
+        return fsdp_os_list(&probe->contents, path, err);
+    return fsdp_os_read_part(&probe->contents, NULL, path, 0, FSDP_PROBE_SIZE, err);
+}
+
+/* The first format, other than `skipped`, that knows it. */
+static const fsdp_format *recognise(const fsdp_probe *probe, const fsdp_format *skipped)
+{
+    const fsdp_format *const *format = fsdp_formats;
+
+    while (*format && (*format == skipped || !(*format)->recognise(probe)))
+        format++;
+    return *format;
+}
+
+static const fsdp_format *recognise_path(const char *path)
+{
+    fsdp_probe probe;
+    const fsdp_format *format =
+        look_at(&probe, path, NULL) == FSDP_OK ? recognise(&probe, NULL) : NULL;
+
+    fsdp_buf_free(&probe.contents);
+    return format;
+}
+
+const fsdp_format *fsdp_directory_owner(const char *path)
+{
+    const fsdp_format *format = recognise_path(path);
+
+    return fsdp_owns_directory(format) ? format : NULL;
+}
+
+static bool writes(const fsdp_format *format, bool shards)
+{
+    return shards ? format->scheme != NULL : format->endings || format->model_scheme;
+}
+
+/* Lists the names of all formats, or of those that write what `shards` says. */
+static const char *list_formats(fsdp_buf *out, bool writers, bool shards)
+{
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++) {
+        if (writers && !writes(*format, shards))
+            continue;
+        fsdp_buf_printf(out, "%s%s", out->size > 0 ? ", " : "", (*format)->name);
+        if (writers && !shards && (*format)->endings)
+            fsdp_buf_printf(out, " (%s)", (*format)->endings[0]);
+    }
+    return fsdp_buf_string(out);
+}
+
+static fsdp_status explain(const fsdp_probe *probe, fsdp_error *err)
+{
+    fsdp_buf parent = {0}, known = {0};
+    const char *directory = fsdp_path_parent(&parent, probe->path),
+               *guess = fsdp_guess_foreign(probe);
+    const fsdp_format *around = probe->is_directory ? NULL : recognise_path(directory);
+
+    if (around && (!guess || fsdp_ends_with(probe->path, ".distcp")))
+
+        fsdp_error_set(
+            err, FSDP_ERR_UNSUPPORTED,
+            "%s is not a checkpoint by itself; if it is a shard or another part of the %s "
+            "checkpoint around it, give the directory %s",
+            probe->path, around->name, directory);
+    else if (guess)
+        fsdp_error_set(err, FSDP_ERR_UNSUPPORTED, "%s seems to be %s", probe->path, guess);
+    else if (probe->contents.size == 0)
+        fsdp_error_set(err, FSDP_ERR_UNSUPPORTED, "%s is an empty %s, not a checkpoint",
+                       probe->path, probe->is_directory ? "directory" : "file");
+    else
+        fsdp_error_set(err, FSDP_ERR_UNSUPPORTED,
+                       "%s is not a checkpoint in a format that this release reads: %s%s",
+                       probe->path, list_formats(&known, false, false),
+                       probe->is_directory ? "; if there is one inside it, give that one's path "
+                                             "('fsdp-ckpt list' shows those of a run)"
+                                           : "");
+    fsdp_buf_free(&parent);
+    fsdp_buf_free(&known);
+    return FSDP_ERR_UNSUPPORTED;
+}
+
+/* Stray files can make a directory look like two formats. The one with an index counts. */
+static fsdp_status read_one_index(const fsdp_format **format, fsdp_buf *index,
+                                  const fsdp_probe *probe, fsdp_error *err)
+{
+    const fsdp_format *rival = probe->is_directory ? recognise(probe, *format) : NULL;
+    fsdp_buf other = {0};
+    fsdp_status st = (*format)->read_index(index, probe, err);
+
+    if (rival && fsdp_owns_directory(rival) && rival->read_index(&other, probe, NULL) == FSDP_OK) {
+        if (st != FSDP_OK) {
+            fsdp_buf_free(index);
+            *index = other;
+            *format = rival;
+            return FSDP_OK;
+        }
+        st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                       "%s holds two checkpoints, %s and %s; move one of them out", probe->path,
+                       (*format)->name, rival->name);
+    }
+    fsdp_buf_free(&other);
+    return st;
+}
+
+fsdp_status fsdp_read_index(const fsdp_format **format, fsdp_buf *index, const char *path,
+                            fsdp_error *err)
+{
+    fsdp_probe probe;
+    fsdp_status st = look_at(&probe, path, err);
+
+    if (st == FSDP_OK) {
+        *format = recognise(&probe, NULL);
+        st = *format ? read_one_index(format, index, &probe, err) : explain(&probe, err);
+    }
+    fsdp_buf_free(&probe.contents);
+    return st;
+}
+
+const fsdp_format *fsdp_format_named(const char *name)
+{
+    const fsdp_format *const *format = fsdp_formats;
+
+    while (*format && strcmp((*format)->name, name) != 0)
+        format++;
+    return *format;
+}
+
+const fsdp_format *fsdp_default_writer(const char *path, bool shards)
+{
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++) {
+        if (shards && (*format)->scheme)
+            return *format;
+        for (const char *const *ending = (*format)->endings; !shards && ending && *ending; ending++)
+            if (fsdp_ends_with(path, *ending))
+                return *format;
+    }
+    return NULL;
+}
+
+fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const char *path,
+                               bool shards, fsdp_compression compression, fsdp_error *err)
+{
+    const fsdp_format *format = name ? fsdp_format_named(name) : fsdp_default_writer(path, shards);
+    fsdp_status st = fsdp_refuse_url(path, err);
+    fsdp_buf known = {0};
+
+    *out = format;
+    if (st != FSDP_OK)
+        return st;
+    if (!format && !name)
+        st = fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                       "cannot tell a format from the ending of %s; the formats are: %s", path,
+                       list_formats(&known, true, shards));
+    else if (!format || !writes(format, shards))
+        st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
+                       "this release cannot write %s as '%s', only as: %s",
+                       shards ? "shards" : "one file", name, list_formats(&known, true, shards));
+    else if ((unsigned)compression > FSDP_COMPRESS_ZSTD)
+        st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "compression %u is unknown", (unsigned)compression);
+    else if (compression != FSDP_COMPRESS_NONE && !format->compresses)
+        st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "the %s format has no compression", format->name);
+    fsdp_buf_free(&known);
+    return st;
+}

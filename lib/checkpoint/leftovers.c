@@ -1,0 +1,210 @@
+#include "checkpoint/leftovers.h"
+
+#include "formats/formats.h"
+
+#include <string.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+/* How long a save must write nothing before another that lacks room takes it for dead. */
+#define QUIET_SECONDS 3
+
+static const fsdp_scheme *scheme_of(const fsdp_format *format)
+{
+    return format->scheme ? format->scheme : format->model_scheme;
+}
+
+static bool count_file(fsdp_leftovers *left, const char *path)
+{
+    struct stat info;
+
+    if (lstat(path, &info) != 0 || !S_ISREG(info.st_mode))
+        return false;
+    left->bytes += (uint64_t)info.st_size;
+    if (fsdp_nanoseconds(info.st_mtim) > left->last_write_ns)
+        left->last_write_ns = fsdp_nanoseconds(info.st_mtim);
+    return true;
+}
+
+/* Sets `committed` to the save that stays, if any. False if there is no other, or no telling. */
+static bool has_other_save(fsdp_save_id *committed, const char *directory,
+                           const fsdp_scheme *scheme, const fsdp_buf *names)
+{
+    bool has_marker = false, has_several = false;
+    fsdp_save_id id, previous = {""};
+    fsdp_status st;
+
+    for (const char *name = NULL; (name = fsdp_next_name(names, name));) {
+        has_marker |= fsdp_is_uncommitted_marker(&id, name, scheme->marker_prefix);
+        if (scheme->is_data_file(&id, name)) {
+            has_marker |= name[0] == '.'; /* no checkpoint has hidden data files */
+            has_several |= previous.text[0] && strcmp(previous.text, id.text) != 0;
+            previous = id;
+        }
+    }
+    if (!has_marker && !has_several)
+        return false;
+    *committed = (fsdp_save_id){""};
+    st = scheme->read_marker_id(committed, directory, NULL);
+    return st == FSDP_OK || (st == FSDP_ERR_NOT_FOUND && has_marker);
+}
+
+static bool collect(fsdp_leftovers *left, const fsdp_scheme *scheme, const fsdp_buf *names)
+{
+    fsdp_save_id id, committed;
+    fsdp_buf path = {0};
+    bool is_whole = true;
+
+    if (!has_other_save(&committed, left->path, scheme, names))
+        return false;
+    for (const char *name = NULL; (name = fsdp_next_name(names, name));) {
+        if (!fsdp_is_uncommitted_marker(&id, name, scheme->marker_prefix) &&
+            !(scheme->is_data_file(&id, name) && strcmp(id.text, committed.text) != 0))
+            continue;
+        fsdp_buf_add(&left->names, name, strlen(name) + 1);
+        is_whole &= count_file(left, fsdp_path_join(&path, left->path, name));
+    }
+    if (!is_whole || left->names.failed) /* then the last write is not known, and may be now */
+        left->last_write_ns = INT64_MAX / 2;
+    fsdp_buf_free(&path);
+    return true;
+}
+
+bool fsdp_leftovers_find(fsdp_leftovers *out, const char *path)
+{
+    fsdp_buf names = {0};
+    struct stat info;
+
+    *out = (fsdp_leftovers){.path = path};
+    if (fsdp_is_temporary_file(fsdp_path_base(path)))
+        return count_file(out, path);
+    if (lstat(path, &info) == 0 && S_ISDIR(info.st_mode) &&
+        fsdp_os_list(&names, path, NULL) == FSDP_OK)
+        for (const fsdp_format *const *format = fsdp_formats; *format && !out->format; format++)
+            if (scheme_of(*format) && collect(out, scheme_of(*format), &names))
+                out->format = *format;
+    fsdp_buf_free(&names);
+    return out->format != NULL;
+}
+
+void fsdp_leftovers_free(fsdp_leftovers *left)
+{
+    fsdp_buf_free(&left->names);
+}
+
+/* Renames each temporary marker, and adds its new name to `names`. */
+static void fence_by_renaming(fsdp_buf *names, const fsdp_leftovers *left)
+{
+    const char *prefix = left->format->scheme->marker_prefix;
+    fsdp_buf from = {0}, to = {0};
+    fsdp_save_id id;
+
+    for (const char *name = NULL; (name = fsdp_next_name(&left->names, name));) {
+        if (!fsdp_save_id_parse(&id, name, prefix, FSDP_TEMPORARY_ENDING))
+            continue;
+        fsdp_path_join(&to, left->path, prefix);
+        fsdp_buf_printf(&to, "%s" FSDP_FENCED_ENDING, id.text);
+        fsdp_os_rename(fsdp_path_join(&from, left->path, name), fsdp_buf_string(&to), true, NULL);
+        fsdp_buf_printf(names, "%s%c", fsdp_path_base(fsdp_buf_string(&to)), '\0');
+    }
+    fsdp_buf_free(&from);
+    fsdp_buf_free(&to);
+}
+
+static bool are_gone(const char *directory, const fsdp_buf *names)
+{
+    fsdp_buf path = {0};
+    bool gone = !names->failed;
+
+    for (const char *name = NULL; gone && (name = fsdp_next_name(names, name));)
+        gone = access(fsdp_path_join(&path, directory, name), F_OK) != 0 && !path.failed;
+    fsdp_buf_free(&path);
+    return gone;
+}
+
+bool fsdp_leftovers_reclaim(const fsdp_leftovers *left)
+{
+    fsdp_report unused = {0};
+    fsdp_buf names = {0};
+    fsdp_status st = FSDP_OK;
+    bool gone;
+
+    if (!left->format)
+        return fsdp_os_remove(left->path, NULL) == FSDP_OK;
+    fsdp_buf_add(&names, left->names.data, left->names.size);
+    if (left->format->scheme)
+        fence_by_renaming(&names, left);
+    else /* a model's files get their own names before the commit, and this takes them back */
+        st = left->format->check_output(&unused, left->path, false, NULL);
+    if (!names.failed && (st == FSDP_OK || st == FSDP_ERR_EXISTS))
+        fsdp_commit_clear(left->path, scheme_of(left->format), &names);
+    gone = are_gone(left->path, &names);
+    rmdir(left->path);
+    fsdp_report_deliver(NULL, &unused, FSDP_OK, NULL);
+    fsdp_buf_free(&names);
+    return gone;
+}
+
+static bool lacks_room(const char *directory, const fsdp_catalog *catalog)
+{
+    uint64_t needed = 0;
+    struct statvfs disk;
+
+    for (size_t i = 0; i < catalog->tensor_count; i++)
+        needed += catalog->tensors[i]->info.bytes;
+    needed += needed / 64 + FSDP_MIB; /* for checksums and metadata */
+    return statvfs(directory, &disk) == 0 && disk.f_blocks > 0 &&
+           disk.f_bavail * disk.f_frsize < needed;
+}
+
+/* Fills `found` with the leftovers in `root` that take up room. */
+static void find_all(fsdp_buf *found, fsdp_arena *arena, const char *root)
+{
+    fsdp_buf names = {0}, path = {0};
+    fsdp_leftovers left;
+
+    fsdp_os_list(&names, root, NULL);
+    for (const char *name = NULL; (name = fsdp_next_name(&names, name));) {
+        if (!fsdp_leftovers_find(&left, fsdp_path_join(&path, root, name)))
+            continue;
+        fsdp_leftovers_free(&left);
+        left.path = fsdp_arena_string(arena, left.path);
+        if (left.path && left.bytes > 0)
+            fsdp_buf_add(found, &left, sizeof left);
+    }
+    fsdp_buf_free(&names);
+    fsdp_buf_free(&path);
+}
+
+static bool has_save(const fsdp_leftovers *left, const fsdp_save_id *id)
+{
+    for (const char *name = NULL; (name = fsdp_next_name(&left->names, name));)
+        if (strstr(name, id->text))
+            return true;
+    return false;
+}
+
+void fsdp_make_room(const fsdp_commit *commit, const fsdp_catalog *catalog)
+{
+    const char *directory = commit->directory.data;
+    fsdp_buf parent = {0}, found = {0};
+    fsdp_arena arena = {0};
+    fsdp_leftovers now;
+
+    if (!commit->begun || !lacks_room(directory, catalog))
+        return;
+    find_all(&found, &arena, commit->scheme ? fsdp_path_parent(&parent, directory) : directory);
+    for (unsigned left = found.size > 0 ? QUIET_SECONDS : 0; left > 0;)
+        left = sleep(left);
+    for (size_t i = 0; i < found.size / sizeof now && lacks_room(directory, catalog); i++) {
+        const fsdp_leftovers *before = (const fsdp_leftovers *)found.data + i;
+
+        if (fsdp_leftovers_find(&now, before->path) && !has_save(&now, &commit->id) &&
+            now.bytes == before->bytes && now.last_write_ns == before->last_write_ns)
+            fsdp_leftovers_reclaim(&now);
+        fsdp_leftovers_free(&now);
+    }
+    fsdp_arena_free(&arena);
+    fsdp_buf_free(&parent);
+    fsdp_buf_free(&found);
+}

@@ -1,0 +1,200 @@
+#include "checkpoint/list.h"
+
+#include "checkpoint/detect.h"
+#include "checkpoint/leftovers.h"
+#include "checkpoint/set_aside.h"
+#include "formats/formats.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *fsdp_condition_name(fsdp_condition condition)
+{
+    static const char *const names[] = {"complete", "incomplete", "damaged", "unreadable"};
+
+    return (size_t)condition < FSDP_COUNT_OF(names) ? names[condition] : NULL;
+}
+
+/* A save that has shown no more than its marker or hidden files is in no format yet. */
+static void list_if_leftovers(fsdp_found *found)
+{
+    fsdp_leftovers left;
+
+    if (found->is_link || !fsdp_leftovers_find(&left, found->saved.path))
+        return;
+    found->saved.format = left.format ? left.format->name : "unknown";
+    found->saved.condition = FSDP_INCOMPLETE;
+    found->saved.note = FSDP_BEING_SAVED;
+    fsdp_leftovers_free(&left);
+}
+
+static fsdp_status add_entry(fsdp_history *history, const char *path, bool with_leftovers,
+                             fsdp_error *err)
+{
+    fsdp_found *found = &history->entries[history->count];
+    const char *name = fsdp_path_base(path);
+    bool is_temporary = fsdp_is_temporary_file(name);
+    fsdp_status st;
+
+    if (name[0] == '.' && !(with_leftovers && is_temporary))
+        return FSDP_OK;
+    st = fsdp_examine(found, &history->arena, path, err);
+    if (st != FSDP_OK)
+        return st;
+    if (is_temporary)
+        *found = (fsdp_found){.saved = {.path = found->saved.path,
+                                        .name = found->saved.name,
+                                        .time_ns = found->saved.time_ns,
+                                        .bytes = found->saved.bytes},
+                              .number = -1};
+    if (with_leftovers && !found->saved.format)
+        list_if_leftovers(found);
+    history->count += found->saved.format != NULL;
+    return FSDP_OK;
+}
+
+static bool pin_target(fsdp_history *history, const fsdp_found *link)
+{
+    bool is_listed = false;
+
+    for (fsdp_found *f = history->entries; f < history->entries + history->count; f++) {
+        if (!f->is_link && f->info.st_nlink > 0 && f->info.st_dev == link->info.st_dev &&
+            f->info.st_ino == link->info.st_ino)
+            is_listed = f->is_pinned = true;
+    }
+    return is_listed;
+}
+
+static void drop_aliases(fsdp_history *history)
+{
+    for (size_t i = history->count; i-- > 0;)
+        if (history->entries[i].is_link && pin_target(history, &history->entries[i]))
+            history->entries[i] = history->entries[--history->count];
+}
+
+/* Of one step, a directory of ours is the one to resume from: a file is likely an export. */
+static int compare_age(const void *left, const void *right)
+{
+    const fsdp_found *a = left, *b = right;
+    bool stepped = a->saved.has_step;
+    const int64_t keys[][2] = {
+        {a->saved.has_step, b->saved.has_step},
+        {a->saved.step, b->saved.step},
+        {a->number, b->number},
+        {stepped && a->is_directory, stepped && b->is_directory},
+        {stepped && a->format == &fsdp_hdf5_format, stepped && b->format == &fsdp_hdf5_format},
+        {a->saved.time_ns, b->saved.time_ns}};
+
+    for (size_t i = 0; i < FSDP_COUNT_OF(keys); i++)
+        if (keys[i][0] != keys[i][1])
+            return keys[i][0] < keys[i][1] ? -1 : 1;
+    return strcmp(a->saved.name, b->saved.name);
+}
+
+static fsdp_status refuse_root(const char *root, fsdp_error *err)
+{
+    return fsdp_fail(err, FSDP_ERR_ARGUMENT,
+                     "%s is a checkpoint itself; give the directory that holds it", root);
+}
+
+/* accelerate's parts, such as "optimizer_0", look like checkpoints of step 0. With later steps in
+ * it, the root is a run's directory that also has its final save. */
+static bool is_dcp_itself(const fsdp_history *history, const char *root)
+{
+    for (const fsdp_found *f = history->entries; f < history->entries + history->count; f++)
+        if (f->format == &fsdp_hdf5_format || (f->is_directory && f->saved.step > 0))
+            return false;
+    return fsdp_directory_owner(root) == &fsdp_dcp_format;
+}
+
+static fsdp_status fill(fsdp_history *history, const char *root, const fsdp_buf *names,
+                        bool with_leftovers, fsdp_error *err)
+{
+    fsdp_status st = FSDP_OK;
+    fsdp_buf path = {0};
+    size_t count = 0;
+    fsdp_save_id id;
+
+    for (const char *name = NULL; (name = fsdp_next_name(names, name)); count++)
+        if (fsdp_hdf5_format.scheme->is_data_file(&id, name))
+            return refuse_root(root, err);
+    history->root = fsdp_arena_string(&history->arena, root);
+    history->entries = fsdp_arena_alloc(&history->arena, count, sizeof *history->entries);
+    if (!history->root || !history->entries)
+        return fsdp_fail_memory(err);
+    for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(names, name));) {
+        fsdp_path_join(&path, root, name);
+        st = fsdp_buf_check(&path, err);
+        if (st == FSDP_OK && strcmp(name, FSDP_SET_ASIDE) != 0)
+            st = add_entry(history, path.data, with_leftovers, err);
+    }
+    fsdp_buf_free(&path);
+    drop_aliases(history);
+    qsort(history->entries, history->count, sizeof *history->entries, compare_age);
+    return st == FSDP_OK && is_dcp_itself(history, root) ? refuse_root(root, err) : st;
+}
+
+/* An absent root is a new run, but a link that leads nowhere may be storage that is not mounted. */
+static fsdp_status check_root(const char *root, fsdp_error *err)
+{
+    fsdp_status st = fsdp_refuse_url(root, err);
+    fsdp_buf parent = {0};
+    struct stat info;
+
+    if (st != FSDP_OK || stat(root, &info) == 0 || errno != ENOENT)
+        return st;
+    if (lstat(root, &info) == 0)
+        return fsdp_fail(err, FSDP_ERR_IO, "%s is a symbolic link that leads nowhere", root);
+    if (strcmp(fsdp_path_parent(&parent, root), root) != 0)
+        st = parent.failed ? fsdp_fail_memory(err) : check_root(parent.data, err);
+    fsdp_buf_free(&parent);
+    return st == FSDP_OK || st == FSDP_ERR_NOT_FOUND
+               ? fsdp_fail(err, FSDP_ERR_NOT_FOUND, "%s does not exist", root)
+               : st;
+}
+
+fsdp_status fsdp_history_read(fsdp_history **out, const char *root, bool with_leftovers,
+                              fsdp_error *err)
+{
+    fsdp_history *history;
+    fsdp_buf names = {0};
+    fsdp_status st;
+
+    *out = NULL;
+    if (!root || !*root)
+        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "the directory's path is empty");
+    st = check_root(root, err);
+    if (st != FSDP_OK)
+        return st;
+    history = calloc(1, sizeof *history);
+    st = history ? fsdp_os_list(&names, root, err) : fsdp_fail_memory(err);
+    if (st == FSDP_OK)
+        st = fill(history, root, &names, with_leftovers, err);
+    if (st == FSDP_OK)
+        st = fsdp_history_choose_latest(history, err);
+    fsdp_buf_free(&names);
+    if (st == FSDP_OK)
+        *out = history;
+    else
+        fsdp_history_free(history);
+    return st;
+}
+
+fsdp_status fsdp_list_checkpoints(fsdp_history **out, const char *root, fsdp_error *err)
+{
+    return fsdp_history_read(out, root, false, err);
+}
+
+void fsdp_history_free(fsdp_history *history)
+{
+    if (!history)
+        return;
+    fsdp_arena_free(&history->arena);
+    free(history);
+}
+
+const fsdp_saved *fsdp_history_entry(const fsdp_history *history, size_t index)
+{
+    return index < history->count ? &history->entries[index].saved : NULL;
+}

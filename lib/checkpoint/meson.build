@@ -1,0 +1,15 @@
+library_sources += files(
+  'checkpoint.c',
+  'commit.c',
+  'detect.c',
+  'examine.c',
+  'guard.c',
+  'latest.c',
+  'leftovers.c',
+  'list.c',
+  'open.c',
+  'prune.c',
+  'read.c',
+  'remove.c',
+  'set_aside.c',
+)

@@ -1,0 +1,79 @@
+#include "copy/budget.h"
+
+#include "tensor/strided.h"
+#include "util/crc.h"
+
+#include <sched.h>
+#include <string.h>
+#include <unistd.h>
+
+#define DEFAULT_MEMORY (64 * FSDP_MIB)
+
+/* Each worker has a staging buffer and, at either end, a window and a workspace. */
+#define WORKER_FIXED (FSDP_STAGING_SIZE + 2 * (FSDP_WINDOW_SIZE + FSDP_WORKSPACE_SIZE))
+
+/* With the least cache that is of use: one window's worth. */
+#define WORKER_FLOOR (WORKER_FIXED + FSDP_WINDOW_SIZE)
+
+static size_t usable_cpus(void)
+{
+    cpu_set_t set;
+    long online;
+
+    if (sched_getaffinity(0, sizeof set, &set) == 0)
+        return (size_t)CPU_COUNT(&set);
+    online = sysconf(_SC_NPROCESSORS_ONLN);
+    return online > 0 ? (size_t)online : 1;
+}
+
+fsdp_budget fsdp_budget_for(const fsdp_resources *resources, size_t source_count)
+{
+    uint64_t memory =
+        fsdp_max(resources->memory ? resources->memory : DEFAULT_MEMORY, WORKER_FLOOR);
+    size_t workers =
+        fsdp_min(resources->threads ? resources->threads : usable_cpus(), memory / WORKER_FLOOR);
+
+    return (fsdp_budget){.workers = workers,
+                         .cache = (memory / workers - WORKER_FIXED) / source_count};
+}
+
+/* Equal for ranks on one host that may use the same CPUs. Those bound apart share nothing. */
+static uint64_t own_place(void)
+{
+    char host[256] = "";
+    cpu_set_t set;
+
+    CPU_ZERO(&set);
+    sched_getaffinity(0, sizeof set, &set);
+    gethostname(host, sizeof host - 1);
+    return fsdp_crc64(fsdp_crc64(0, host, strlen(host)), &set, sizeof set);
+}
+
+static fsdp_status take_place(void *places, size_t rank, fsdp_cursor theirs, fsdp_error *err)
+{
+    fsdp_buf_u64(places, fsdp_take_u64(&theirs));
+    return FSDP_OK;
+}
+
+static fsdp_status count_neighbours(fsdp_group *group)
+{
+    uint64_t place = own_place();
+    fsdp_buf mine = {.data = (char *)&place, .size = sizeof place}, places = {0};
+    fsdp_status st =
+        fsdp_broadcast(group, fsdp_gather(group, FSDP_OK, &mine, take_place, &places), &places);
+
+    for (fsdp_cursor in = fsdp_cursor_over(places.data, places.size); st == FSDP_OK && in.left > 0;)
+        group->comm->neighbours += fsdp_take_u64(&in) == place;
+    fsdp_buf_free(&places);
+    return st;
+}
+
+fsdp_status fsdp_divide_cpus(fsdp_resources *resources, fsdp_group *group)
+{
+    fsdp_comm *comm = group->comm;
+    fsdp_status st = comm && comm->neighbours == 0 ? count_neighbours(group) : FSDP_OK;
+
+    if (comm && comm->neighbours > 0 && resources->threads == 0)
+        resources->threads = fsdp_ceil_div(usable_cpus(), comm->neighbours);
+    return st;
+}

@@ -1,0 +1,75 @@
+/* The format table. A format is one folder under formats/ behind one of these; every command and
+ * every load then accepts it. */
+#ifndef FSDP_COPY_FORMAT_H
+#define FSDP_COPY_FORMAT_H
+
+#include "copy/sink.h"
+#include "tree/report.h"
+
+/* A first look at a path, for recognising it. */
+typedef struct fsdp_probe {
+    const char *path;
+    bool is_directory;
+    fsdp_buf contents; /* a directory's names, or a file's first FSDP_PROBE_SIZE bytes */
+} fsdp_probe;
+
+#define FSDP_PROBE_SIZE 1024
+
+/* The most metadata that is read from one file. */
+#define FSDP_MAX_INDEX_SIZE (2 * FSDP_GIB)
+
+/* What a writer is to write. Everything here outlives the sink. */
+typedef struct fsdp_target {
+    const char *path; /* a directory that exists, or a file to create */
+    fsdp_save_id save_id;
+    const fsdp_catalog *catalog;
+    const fsdp_layout *const *layouts; /* by tensor id; their file numbers are shards */
+    fsdp_kind kind;
+    size_t world_size;
+    size_t first_shard, shard_count; /* the ones that this process writes */
+    fsdp_compression compression;
+    bool is_trainers;    /* a trainer saves it; a conversion does not say so */
+    fsdp_report *report; /* for naming what the format cannot hold */
+
+    /* For a model directory. */
+    uint64_t max_file_size;  /* 0 for the default */
+    const char *assets;      /* where its other files are; NULL for beside `source_path` */
+    const char *source_path; /* of the input */
+    fsdp_dtype cast;         /* what float tensors were cast to, if they were */
+} fsdp_target;
+
+/* How a format that writes directories names its files: all that the commit needs to know. */
+typedef struct fsdp_scheme {
+    const char *marker;        /* its arrival is the commit */
+    const char *marker_prefix; /* until then it is called <prefix><save id>.tmp */
+    bool (*is_data_file)(fsdp_save_id *id, const char *name);
+    fsdp_status (*read_marker_id)(fsdp_save_id *id, const char *directory, fsdp_error *err);
+} fsdp_scheme;
+
+typedef struct fsdp_format {
+    const char *name;
+
+    /* Should say yes to a damaged checkpoint of this format too, so that it is called damaged. */
+    bool (*recognise)(const fsdp_probe *probe);
+
+    /* Reads the metadata's bytes. In a load, one rank does this for all. */
+    fsdp_status (*read_index)(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err);
+
+    /* Fills a source that has its path and an empty set of files. Need not index the catalog. */
+    fsdp_status (*open)(fsdp_source *source, const fsdp_buf *index, fsdp_error *err);
+
+    /* Writing; all NULL if the format is only read. If create() gives a sink, the caller releases
+     * it, whatever the status. */
+    fsdp_status (*create)(fsdp_sink **out, const fsdp_target *target, fsdp_error *err);
+    const char *const *endings; /* NULL-terminated, of the single files that it writes */
+    const fsdp_scheme *scheme;  /* NULL unless it writes directories of shards */
+    /* NULL unless a merge writes a directory, with one model's weights under clean names. */
+    const fsdp_scheme *model_scheme;
+    /* Optional: what it demands of an output directory, beyond what the commit does. */
+    fsdp_status (*check_output)(fsdp_report *report, const char *path, bool overwrite,
+                                fsdp_error *err);
+    bool compresses;
+    bool keeps_ranks; /* it stores per-rank entries as such, and the copies that differ */
+} fsdp_format;
+
+#endif

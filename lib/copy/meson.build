@@ -1,0 +1,10 @@
+library_sources += files(
+  'budget.c',
+  'cast_source.c',
+  'executor.c',
+  'memory_sink.c',
+  'partials.c',
+  'planner.c',
+  'target_layout.c',
+  'workspace.c',
+)

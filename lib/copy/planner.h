@@ -1,0 +1,45 @@
+/* The planner: which stored pieces fill a wanted range, and which of their bytes. */
+#ifndef FSDP_COPY_PLANNER_H
+#define FSDP_COPY_PLANNER_H
+
+#include "copy/sink.h"
+
+/* Bytes [begin, end) of a piece that could not be read. */
+typedef struct fsdp_damage {
+    const fsdp_tensor *tensor;
+    size_t piece;
+    uint64_t begin, end;
+} fsdp_damage;
+
+/* Puts the file, the tensor and the range before the cause in `err`. */
+void fsdp_damage_blame(fsdp_error *err, const fsdp_source *source, const fsdp_damage *damage);
+
+/* The CRCs of a window's blocks. */
+typedef struct fsdp_block_crcs {
+    uint64_t of[FSDP_WINDOW_SIZE / FSDP_BLOCK_SIZE];
+    bool are_known;
+} fsdp_block_crcs;
+
+/* One worker's means of reading one tensor. */
+typedef struct fsdp_fetcher {
+    fsdp_source *source;
+    const fsdp_tensor *tensor;
+    void *reader;
+    fsdp_workspace *workspace;
+    fsdp_buf *staging;
+    fsdp_block_crcs *crcs; /* if not NULL, it gets those that the source knows of a whole fetch */
+    /* If set, damage is reported here and reading goes on after it. */
+    void (*on_damage)(void *context, const fsdp_damage *damage, const char *cause);
+    void *context;
+} fsdp_fetcher;
+
+/* Reads `count` consecutive elements of `box`, from `first`. The tensor's pieces must cover them.
+ */
+fsdp_status fsdp_fetch(void *data, const fsdp_fetcher *fetcher, const fsdp_box *box, uint64_t first,
+                       uint64_t count, fsdp_error *err);
+
+/* The same elements without a copy, if the source can lend them in one stretch; else NULL. */
+const void *fsdp_borrow(const fsdp_fetcher *fetcher, const fsdp_box *box, uint64_t first,
+                        uint64_t count);
+
+#endif

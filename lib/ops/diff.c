@@ -1,0 +1,309 @@
+/* Diff: pair the leaves of two checkpoints by name, read the tensors that need it, and report. */
+#include "ops/compare.h"
+#include "ops/operation.h"
+#include "ops/partition.h"
+#include "tensor/dtype.h"
+#include "tree/copies.h"
+#include "tree/repr.h"
+#include "tree/serialize_report.h"
+#include "util/abi.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+typedef struct {
+    const fsdp_entry *a, *b; /* either may be NULL */
+    fsdp_difference difference;
+} pair;
+
+typedef struct {
+    fsdp_sink sink;
+    pthread_mutex_t lock;
+    fsdp_tolerance tolerance;
+    bool quick;
+    pair *pairs;
+    size_t pair_count;
+    fsdp_operation team;
+} comparison;
+
+/* Whether it may have one rank's copy in place of several. A trainer's save would have them all. */
+static bool may_be_export(const fsdp_catalog *catalog)
+{
+    for (size_t i = 0; i < catalog->entry_count; i++)
+        if (fsdp_has_copies(catalog->entries[i].per_rank))
+            return false;
+    return !catalog->is_trainers;
+}
+
+/* One side's entries, by name. */
+typedef struct {
+    const fsdp_catalog *catalog;
+    bool faces_export;
+    size_t next;
+    fsdp_leaf leaf; /* the next one's, as it is to be paired */
+} side;
+
+/* Against an export, a buffer or a value is the lowest rank's copy. NULL at the end. */
+static const fsdp_entry *peek(side *s)
+{
+    for (; s->next < s->catalog->entry_count; s->next++) {
+        const fsdp_entry *entry = s->catalog->by_name[s->next];
+
+        s->leaf = entry->leaf;
+        if (!s->faces_export || !fsdp_has_copies(entry->per_rank) ||
+            fsdp_role_needs_all_copies(entry->leaf.role))
+            return entry;
+        s->leaf.ranks = 0;
+        if (entry->leaf.rank == fsdp_lowest_holder(entry->per_rank->holders))
+            return entry;
+    }
+    return NULL;
+}
+
+static const fsdp_entry *take(comparison *c, side *s)
+{
+    const fsdp_entry *entry = s->catalog->by_name[s->next++];
+
+    if (entry->per_rank && s->leaf.ranks == 0 && c->team.group.rank == 0)
+        fsdp_report_taken(&c->team.report, entry->leaf.name, entry->per_rank->holders);
+    return entry;
+}
+
+static void make_pairs(comparison *c, const fsdp_catalog *a, const fsdp_catalog *b)
+{
+    side left = {a, may_be_export(b)}, right = {b, may_be_export(a)};
+
+    for (;;) {
+        bool has_left = peek(&left), has_right = peek(&right);
+        int order = !has_left ? 1 : !has_right ? -1 : fsdp_compare_leaves(&left.leaf, &right.leaf);
+
+        if (!has_left && !has_right)
+            return;
+        c->pairs[c->pair_count++] = (pair){.a = order <= 0 ? take(c, &left) : NULL,
+                                           .b = order >= 0 ? take(c, &right) : NULL};
+    }
+}
+
+static bool dtypes_compare(const comparison *c, fsdp_dtype a, fsdp_dtype b)
+{
+    return a == b || (c->tolerance.applies && fsdp_dtype_is_float(a) && fsdp_dtype_is_float(b) &&
+                      fsdp_dtype_is_complex(a) == fsdp_dtype_is_complex(b));
+}
+
+/* Unequal fingerprints say nothing about a tolerance. */
+static bool fingerprints_decide(const comparison *c, const fsdp_tensor_info *a,
+                                const fsdp_tensor_info *b)
+{
+    return c->quick && a->has_crc64 && b->has_crc64 && a->dtype == b->dtype &&
+           (a->crc64 == b->crc64 || !c->tolerance.applies);
+}
+
+static void plan_reads(comparison *c)
+{
+    for (pair *p = c->pairs; p < c->pairs + c->pair_count; p++) {
+        const fsdp_tensor *a = p->a ? fsdp_entry_tensor(p->a) : NULL;
+        const fsdp_tensor *b = p->b ? fsdp_entry_tensor(p->b) : NULL;
+
+        if (a && b && fsdp_tensor_same_shape(a, b) &&
+            dtypes_compare(c, a->info.dtype, b->info.dtype) &&
+            !fingerprints_decide(c, &a->info, &b->info))
+            c->sink.items[c->sink.item_count++] =
+                (fsdp_item){.tensor = a, .other = b, .run_count = 1, .target = p};
+    }
+}
+
+static fsdp_status compare_window(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err)
+{
+    comparison *c = (comparison *)sink;
+    fsdp_difference found = fsdp_compare_window(window, &c->tolerance);
+
+    pthread_mutex_lock(&c->lock);
+    fsdp_difference_add(&((pair *)window->item->target)->difference, &found);
+    pthread_mutex_unlock(&c->lock);
+    return FSDP_OK;
+}
+
+static void describe_data(fsdp_buf *text, fsdp_finding *finding, uint64_t *index,
+                          const fsdp_tensor *tensor, const fsdp_difference *difference)
+{
+    fsdp_box whole = fsdp_tensor_box(tensor);
+
+    fsdp_box_locate(index, &whole, difference->first);
+    finding->count = difference->count;
+    finding->ndim = whole.ndim;
+    finding->first_index = index;
+    finding->max_abs_error = difference->max_abs;
+    finding->max_rel_error = difference->max_rel;
+    fsdp_buf_printf(text,
+                    "%" PRIu64 " of %" PRIu64 " elements differ, first at %s; max abs error %.6g, "
+                    "max rel error %.6g",
+                    difference->count, tensor->info.elements,
+                    fsdp_show_dims(whole.ndim, index).text, difference->max_abs,
+                    difference->max_rel);
+}
+
+static void describe_both(fsdp_buf *text, const pair *p)
+{
+    fsdp_repr_brief(text, p->a->node);
+    fsdp_buf_text(text, " in A, ");
+    fsdp_repr_brief(text, p->b->node);
+    fsdp_buf_text(text, " in B");
+}
+
+/* These two leave `text` empty if the pair agrees. */
+static void judge_tensors(fsdp_buf *text, fsdp_finding *finding, uint64_t *index,
+                          const comparison *c, const pair *p)
+{
+    const fsdp_tensor *a = p->a->node->tensor, *b = p->b->node->tensor;
+
+    finding->type = FSDP_FOUND_DATA;
+    if (!fsdp_tensor_same_shape(a, b)) {
+        finding->type = FSDP_FOUND_SHAPE;
+        fsdp_buf_printf(text, "shape differs: %s in A, %s in B", fsdp_show_tensor(a).text,
+                        fsdp_show_tensor(b).text);
+    } else if (!dtypes_compare(c, a->info.dtype, b->info.dtype)) {
+        finding->type = FSDP_FOUND_DTYPE;
+        fsdp_buf_printf(text, "dtype differs: %s in A, %s in B", fsdp_dtype_name(a->info.dtype),
+                        fsdp_dtype_name(b->info.dtype));
+    } else if (p->difference.count > 0) {
+        describe_data(text, finding, index, a, &p->difference);
+    } else if (fingerprints_decide(c, &a->info, &b->info) && a->info.crc64 != b->info.crc64) {
+        fsdp_buf_printf(text, "fingerprints differ: %016" PRIx64 " in A, %016" PRIx64 " in B",
+                        a->info.crc64, b->info.crc64);
+    }
+}
+
+static void judge_pair(fsdp_buf *text, fsdp_finding *finding, uint64_t *index, const comparison *c,
+                       const pair *p)
+{
+    if (!p->a || !p->b) {
+        const fsdp_node *lone = (p->a ? p->a : p->b)->node;
+
+        finding->type = p->a ? FSDP_FOUND_ONLY_IN_A : FSDP_FOUND_ONLY_IN_B;
+        if (!fsdp_node_is_sequence(lone) || lone->items.count > 0)
+            fsdp_buf_text(text, p->a ? "only in A" : "only in B");
+    } else if (fsdp_entry_tensor(p->a) && fsdp_entry_tensor(p->b)) {
+        judge_tensors(text, finding, index, c, p);
+    } else if (!fsdp_values_agree(p->a->node, p->b->node, &c->tolerance)) {
+        finding->type =
+            fsdp_entry_tensor(p->a) || fsdp_entry_tensor(p->b) ? FSDP_FOUND_TYPE : FSDP_FOUND_VALUE;
+        describe_both(text, p);
+    }
+}
+
+static fsdp_status report_pairs(void *context, fsdp_error *err)
+{
+    comparison *c = context;
+    fsdp_buf text = {0};
+    fsdp_status st;
+
+    for (const pair *p = c->pairs; p < c->pairs + c->pair_count; p++) {
+        const fsdp_leaf *leaf = p->a ? &p->a->leaf : &p->b->leaf;
+        fsdp_finding finding = {.name = leaf->name};
+        uint64_t index[FSDP_MAX_DIMS];
+
+        ++*(fsdp_node_tensor(leaf->node) ? &c->team.report.summary.tensors
+                                         : &c->team.report.summary.values);
+        text.size = 0;
+        judge_pair(&text, &finding, index, c, p);
+        if (text.size > 0 && leaf->ranks > 0)
+            fsdp_report_add(&c->team.report, finding, "%s (rank %zu): %s", leaf->name, leaf->rank,
+                            fsdp_buf_string(&text));
+        else if (text.size > 0)
+            fsdp_report_add(&c->team.report, finding, "%s: %s", leaf->name, fsdp_buf_string(&text));
+    }
+    st = fsdp_buf_check(&text, err);
+    fsdp_buf_free(&text);
+    return st;
+}
+
+/* The account has the differences that this rank found, which are taken out of the pairs. */
+static fsdp_status work(fsdp_buf *account, void *context, fsdp_error *err)
+{
+    comparison *c = context;
+    fsdp_sink_partition share;
+    fsdp_status st;
+
+    fsdp_partition_sink(&share, &c->sink, &c->team.group);
+    c->team.total_bytes = share.total_bytes;
+    st = fsdp_operation_execute(&c->team, &share.sink, err);
+    fsdp_buf_u64(account, share.sink.item_count);
+    for (size_t i = 0; i < share.sink.item_count; i++) {
+        pair *p = share.sink.items[i].target;
+
+        fsdp_buf_u64(account, (uint64_t)(p - c->pairs));
+        fsdp_buf_add(account, &p->difference, sizeof p->difference);
+        p->difference = (fsdp_difference){0};
+    }
+    return st;
+}
+
+static bool hear(void *context, fsdp_cursor *account)
+{
+    comparison *c = context;
+
+    for (uint64_t left = fsdp_take_u64(account); left > 0; left--) {
+        uint64_t index = fsdp_take_u64(account);
+        fsdp_difference found;
+
+        fsdp_take_copy(&found, account, sizeof found);
+        if (account->failed || index >= c->pair_count)
+            return false;
+        fsdp_difference_add(&c->pairs[index].difference, &found);
+    }
+    return true;
+}
+
+static fsdp_status prepare(comparison *c, const fsdp_catalog *a, const fsdp_catalog *b,
+                           fsdp_error *err)
+{
+    fsdp_status st = fsdp_catalog_check_readable(a, err);
+
+    if (st == FSDP_OK)
+        st = fsdp_catalog_check_readable(b, err);
+    if (st != FSDP_OK)
+        return st;
+    c->pairs = calloc(a->entry_count + b->entry_count + 1, sizeof *c->pairs);
+    c->sink.items = calloc(a->entry_count + 1, sizeof *c->sink.items);
+    if (!c->pairs || !c->sink.items)
+        return fsdp_fail_memory(err);
+    make_pairs(c, a, b);
+    plan_reads(c);
+    return FSDP_OK;
+}
+
+fsdp_status fsdp_diff(fsdp_report **out, fsdp_checkpoint *a, fsdp_checkpoint *b,
+                      const fsdp_diff_options *options, fsdp_error *err)
+{
+    static const fsdp_sink_ops sink_ops = {.write = compare_window};
+    static const fsdp_operation_ops ops = {.work = work, .hear = hear, .conclude = report_pairs};
+    comparison c = {.sink.ops = &sink_ops, .lock = PTHREAD_MUTEX_INITIALIZER};
+    fsdp_error *cause = &c.team.group.err;
+    fsdp_buf details = {0};
+    fsdp_diff_options opts;
+    fsdp_status st = fsdp_import_options(&opts, sizeof opts, options,
+                                         FSDP_DIFF_QUICK | FSDP_DIFF_TOLERANCE, cause);
+
+    fsdp_operation_init(&c.team, a, b, true);
+    if (st == FSDP_OK && !out)
+        st = fsdp_fail(cause, FSDP_ERR_ARGUMENT, "diff gives its verdict in a report; ask for one");
+    if (st == FSDP_OK && !(opts.rtol >= 0 && opts.atol >= 0 && isfinite(opts.rtol + opts.atol)))
+        st = fsdp_fail(cause, FSDP_ERR_ARGUMENT, "tolerances must be finite and not negative");
+    if (st == FSDP_OK && a->comm != b->comm)
+        st = fsdp_fail(cause, FSDP_ERR_ARGUMENT, "open both sides of a diff with the same comm");
+    c.quick = opts.flags & FSDP_DIFF_QUICK;
+    c.tolerance = (fsdp_tolerance){
+        (opts.flags & FSDP_DIFF_TOLERANCE) || opts.rtol > 0 || opts.atol > 0, opts.rtol, opts.atol};
+    if (st == FSDP_OK)
+        st = prepare(&c, &a->source.catalog, &b->source.catalog, cause);
+    fsdp_buf_printf(&details, "with %s (flags %" PRIu64 ", rtol %.17g, atol %.17g)", b->source.path,
+                    opts.flags, opts.rtol, opts.atol);
+    st = fsdp_operation_agree(&c.team, st, opts.resources, "compare", &details);
+    if (st == FSDP_OK)
+        st = fsdp_operation_run(&c.team, &ops, &c);
+    free(c.pairs);
+    free(c.sink.items);
+    pthread_mutex_destroy(&c.lock);
+    return fsdp_operation_end(out, &c.team, st, err);
+}

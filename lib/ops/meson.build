@@ -1,0 +1,11 @@
+library_sources += files(
+  'compare.c',
+  'convert.c',
+  'diff.c',
+  'operation.c',
+  'partition.c',
+  'salvage.c',
+  'scan.c',
+  'stats_sink.c',
+  'verify.c',
+)

@@ -1,0 +1,57 @@
+/* Computing fingerprints and statistics, which stay with the open checkpoint. */
+#include "checkpoint/checkpoint.h"
+#include "copy/executor.h"
+#include "ops/stats_sink.h"
+#include "util/abi.h"
+
+#include <math.h>
+
+static fsdp_status keep_results(fsdp_catalog *catalog, const fsdp_item *item, fsdp_error *err)
+{
+    fsdp_tensor *tensor = catalog->tensors[item->tensor->id];
+    fsdp_running_stats total;
+    fsdp_stats stats;
+
+    tensor->info.has_crc64 = true;
+    tensor->info.crc64 = item->crc;
+    if (!item->target)
+        return FSDP_OK;
+    total = fsdp_stats_sink_total(item);
+    stats = (fsdp_stats){.min = total.finite ? total.min : NAN,
+                         .max = total.finite ? total.max : NAN,
+                         .mean = total.finite ? total.sum / (double)total.finite : NAN,
+                         .l2 = sqrt(total.squares),
+                         .nan_count = total.nan,
+                         .inf_count = total.inf};
+    tensor->stats = fsdp_arena_copy(&catalog->arena, &stats, sizeof stats);
+    return tensor->stats ? FSDP_OK : fsdp_fail_memory(err);
+}
+
+fsdp_status fsdp_scan(fsdp_checkpoint *checkpoint, const fsdp_scan_options *options,
+                      fsdp_error *err)
+{
+    fsdp_catalog *catalog = &checkpoint->source.catalog;
+    fsdp_checkpoint_info *info = &checkpoint->info;
+    fsdp_stats_sink survey = {0};
+    fsdp_job job = {.source = &checkpoint->source, .sink = &survey.sink, .checksum = true};
+    fsdp_scan_options opts;
+    fsdp_status st = fsdp_import_options(&opts, sizeof opts, options, FSDP_SCAN_STATS, err);
+    bool stats = opts.flags & FSDP_SCAN_STATS;
+
+    job.resources = opts.resources;
+    if (st == FSDP_OK)
+        st = fsdp_stats_sink_init(&survey, catalog, err);
+    for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++)
+        if (stats || !catalog->tensors[i]->info.has_crc64)
+            st = fsdp_stats_sink_add(&survey, catalog->tensors[i], stats, err);
+    if (st == FSDP_OK)
+        st = fsdp_execute(&job, err);
+    for (size_t i = 0; st == FSDP_OK && i < survey.sink.item_count; i++) {
+        st = fsdp_check_fingerprint(job.source, &survey.sink.items[i], err);
+        if (st == FSDP_OK)
+            st = keep_results(catalog, &survey.sink.items[i], err);
+    }
+    info->has_fingerprint = fsdp_catalog_fingerprint(&info->fingerprint, catalog, NULL);
+    fsdp_stats_sink_free(&survey);
+    return st;
+}

@@ -1,0 +1,109 @@
+#include "state/gather/deliver.h"
+
+#include "device/ring.h"
+
+static fsdp_status compare_rows(const fsdp_destination *to, fsdp_copy rows, fsdp_error *err)
+{
+    fsdp_status st = FSDP_OK;
+    bool same = true;
+
+    for (size_t row = 0; st == FSDP_OK && same && row < rows.rows; row++)
+        st =
+            fsdp_device_compare(&same, to->want->region->device, (char *)rows.to + row * rows.pitch,
+                                (const char *)rows.from + row * rows.width, rows.width, err);
+    if (!same)
+        to->want->differs = true;
+    return st;
+}
+
+static fsdp_status move_rows(const fsdp_destination *to, fsdp_device *from, fsdp_copy rows,
+                             fsdp_error *err)
+{
+    fsdp_device *device = to->want->region->device;
+
+    if (to->compare)
+        return compare_rows(to, rows, err);
+    /* A local state dict is the very memory that it is loaded back into. */
+    if (rows.to == rows.from && rows.rows == 1)
+        return FSDP_OK;
+    if (!from)
+        return fsdp_device_write_rows(device, rows, err);
+    rows.direction = device ? FSDP_ON_DEVICE : FSDP_TO_HOST;
+    return from->ops->copy(from, from->side, &rows, err);
+}
+
+/* The parcel is runs of elements that are consecutive at both ends. Those that differ only in the
+ * dimension before theirs are evenly spaced, and so are one copy. */
+static fsdp_status spread(const fsdp_destination *to, const fsdp_element_span *parcel,
+                          fsdp_error *err)
+{
+    size_t element_size = fsdp_tensor_element_size(to->want->tensor), dim = parcel->box->ndim;
+    uint64_t run = 1, pitch = 1, end = parcel->first + parcel->count, run_count;
+    const fsdp_box *box = parcel->box;
+    fsdp_box start = {.ndim = box->ndim};
+    fsdp_status st = FSDP_OK;
+
+    while (dim > 0 && run == pitch) {
+        dim--;
+        run *= box->extent[dim];
+        pitch *= to->part.extent[dim];
+    }
+    run_count = dim > 0 ? box->extent[dim - 1] : 1;
+    for (uint64_t at = parcel->first, length, rows; st == FSDP_OK && at < end;
+         at += length * rows) {
+        length = fsdp_min(run - at % run, end - at);
+        rows = length < run ? 1 : fsdp_min((end - at) / run, run_count - at / run % run_count);
+        fsdp_box_locate(start.offset, box, at);
+        st = move_rows(to, parcel->device,
+                       (fsdp_copy){FSDP_TO_DEVICE,
+                                   to->data + fsdp_box_begin(&to->part, &start) * element_size,
+                                   parcel->data + (at - parcel->first) * element_size,
+                                   length * element_size, rows, pitch * element_size},
+                       err);
+    }
+    return st;
+}
+
+typedef struct {
+    const fsdp_destination *to;
+    const fsdp_element_span *parcel;
+} relay;
+
+static fsdp_status pass_on(void *context, size_t offset, void *data, size_t size, fsdp_error *err)
+{
+    const relay *r = context;
+    size_t element_size = fsdp_tensor_element_size(r->to->want->tensor);
+
+    return spread(r->to,
+                  &(fsdp_element_span){r->parcel->box, r->parcel->first + offset / element_size,
+                                       size / element_size, NULL, data},
+                  err);
+}
+
+fsdp_status fsdp_deliver(const fsdp_destination *to, const fsdp_element_span *parcel,
+                         fsdp_error *err)
+{
+    const fsdp_region *region = to->want->region;
+    fsdp_device *from = parcel->device;
+
+    if (!from || (!to->compare && (region->device == from || region->pinned_by == from)))
+        return spread(to, parcel, err);
+    return fsdp_device_visit(from, parcel->data,
+                             parcel->count * fsdp_tensor_element_size(to->want->tensor), pass_on,
+                             &(relay){to, parcel}, err);
+}
+
+fsdp_status fsdp_read_items_finish(const fsdp_buf *wants, fsdp_status mine, fsdp_error *err)
+{
+    fsdp_device *target = NULL, *pinner = NULL;
+
+    for (size_t i = 0; i < wants->size / sizeof(fsdp_read_item); i++) {
+        const fsdp_region *region = ((const fsdp_read_item *)wants->data)[i].region;
+
+        target = region->device ? region->device : target;
+        pinner = region->pinned_by ? region->pinned_by : pinner;
+    }
+    if (mine == FSDP_OK && pinner)
+        mine = fsdp_device_drain(pinner, pinner->side, err);
+    return fsdp_device_end(target, mine, err);
+}

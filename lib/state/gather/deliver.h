@@ -1,0 +1,31 @@
+/* Putting elements where they belong in a rank's memory, from wherever they are. */
+#ifndef FSDP_STATE_GATHER_DELIVER_H
+#define FSDP_STATE_GATHER_DELIVER_H
+
+#include "copy/memory_sink.h"
+
+/* One box of a want, and where that starts in its memory. */
+typedef struct fsdp_destination {
+    fsdp_read_item *want;
+    fsdp_box part;
+    char *data;
+    bool compare; /* nothing is written, and the want's `differs` is set instead */
+} fsdp_destination;
+
+/* `count` consecutive elements of a box within the destination's, from `first`. */
+typedef struct fsdp_element_span {
+    const fsdp_box *box;
+    uint64_t first, count;
+    fsdp_device *device;
+    const char *data;
+} fsdp_element_span;
+
+/* A device's copies may still be in its side queue on return. */
+fsdp_status fsdp_deliver(const fsdp_destination *to, const fsdp_element_span *parcel,
+                         fsdp_error *err);
+
+/* After the last delivery: pinned memory is ready for the host, and a device's for the trainer's
+ * stream. `mine` is the status so far, which is kept if it is a failure. */
+fsdp_status fsdp_read_items_finish(const fsdp_buf *wants, fsdp_status mine, fsdp_error *err);
+
+#endif

@@ -1,0 +1,51 @@
+/* Tensor data between two ranks: one pulls, and the other serves until told that it is done.
+ *
+ * A server that cannot read its memory still sends the right number of bytes, so that neither side
+ * is left waiting, and says so in the round that always follows. */
+#ifndef FSDP_STATE_GATHER_PULL_H
+#define FSDP_STATE_GATHER_PULL_H
+
+#include "state/plan/plan.h"
+
+#define FSDP_ORDERS_AT_ONCE 32
+
+/* `count` consecutive elements of a box within one piece, from `first`. */
+typedef struct fsdp_pull_request {
+    uint64_t tensor; /* its id in the plan */
+    uint64_t first, count;
+    fsdp_box box;
+} fsdp_pull_request;
+
+/* One rank's end of all its connections. */
+typedef struct fsdp_transfer {
+    fsdp_group *group;
+    fsdp_plan *plan;
+    fsdp_buf window, staging;
+    fsdp_error failure; /* the first */
+} fsdp_transfer;
+
+/* Do this before the ranks agree to start. Close it whatever the status. */
+fsdp_status fsdp_transfer_open(fsdp_transfer *link, fsdp_group *group, fsdp_plan *plan,
+                               fsdp_error *err);
+
+/* Returns the link's first failure, and puts it in the group. */
+fsdp_status fsdp_transfer_close(fsdp_transfer *link);
+
+/* Keeps a failure, unless there was one before. Returns whether `st` is FSDP_OK. */
+bool fsdp_transfer_note(fsdp_transfer *link, fsdp_status st, const fsdp_error *err);
+
+/* How many elements of an order, after `done`, travel in the next message. */
+uint64_t fsdp_order_step(const fsdp_transfer *link, const fsdp_pull_request *order, uint64_t done);
+
+/* Those elements out of this rank's own memory. They last until the link's next use. */
+const void *fsdp_order_read(fsdp_transfer *link, const fsdp_pull_request *order, uint64_t done);
+
+/* Sends up to FSDP_ORDERS_AT_ONCE orders, whose messages must then be received in turn. None at
+ * all ends the serving. False if the peer is lost. */
+bool fsdp_request_from(fsdp_transfer *link, size_t peer, const fsdp_pull_request *orders,
+                       size_t count);
+bool fsdp_transfer_receive(fsdp_transfer *link, size_t peer, void *data, size_t size);
+
+void fsdp_serve(fsdp_transfer *link, size_t peer);
+
+#endif

@@ -1,0 +1,4 @@
+library_sources += files(
+  'files.c',
+  'os.c',
+)

@@ -1,0 +1,9 @@
+library_sources += files(
+  'box.c',
+  'box_crc.c',
+  'cast.c',
+  'dtype.c',
+  'layout.c',
+  'strided.c',
+  'tensor.c',
+)

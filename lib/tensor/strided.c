@@ -1,0 +1,81 @@
+#include "tensor/strided.h"
+
+#include <string.h>
+
+/* Reading over a gap this small costs less than a second read. */
+#define CHEAP_GAP (8 * FSDP_KIB)
+
+/* The array is contiguous on both sides from the returned dimension on, in runs of *run_size. */
+static size_t contiguous_from(size_t *run_size, const fsdp_strided_copy *g)
+{
+    size_t dim = g->ndim;
+
+    *run_size = g->element_size;
+    for (; dim > 0; dim--) {
+        if (g->extent[dim - 1] > 1 &&
+            (g->from_strides[dim - 1] != *run_size || g->to_strides[dim - 1] != *run_size))
+            break;
+        *run_size *= g->extent[dim - 1];
+    }
+    return dim;
+}
+
+static void copy_runs(char *to, const char *from, const fsdp_strided_copy *g, size_t dim,
+                      size_t run_dim, size_t run_size)
+{
+    for (uint64_t i = 0; i < g->extent[dim]; i++) {
+        char *run_to = to + i * g->to_strides[dim];
+        const char *run_from = from + i * g->from_strides[dim];
+
+        if (dim + 1 == run_dim)
+            memcpy(run_to, run_from, run_size);
+        else
+            copy_runs(run_to, run_from, g, dim + 1, run_dim, run_size);
+    }
+}
+
+static fsdp_status gather_halves(char *to, fsdp_strided_copy *g, uint64_t from, size_t dim,
+                                 fsdp_error *err)
+{
+    uint64_t extent = g->extent[dim], half = extent / 2;
+    fsdp_status st;
+
+    g->extent[dim] = half;
+    st = fsdp_strided_copy_run(to, g, from, err);
+    g->extent[dim] = extent - half;
+    if (st == FSDP_OK)
+        st = fsdp_strided_copy_run(to + half * g->to_strides[dim], g,
+                                   from + half * g->from_strides[dim], err);
+    g->extent[dim] = extent;
+    return st;
+}
+
+fsdp_status fsdp_strided_copy_run(void *to, fsdp_strided_copy *gather, uint64_t from,
+                                  fsdp_error *err)
+{
+    uint64_t span = gather->element_size, wanted = gather->element_size, widest_stride = 0;
+    size_t run_size, run_dim = contiguous_from(&run_size, gather), widest = 0;
+    fsdp_status st;
+    char *staged;
+
+    if (run_dim == 0)
+        return gather->read(gather->context, from, run_size, to, err);
+    for (size_t d = 0; d < gather->ndim; d++) {
+        span += (gather->extent[d] - 1) * gather->from_strides[d];
+        wanted *= gather->extent[d];
+        if (gather->extent[d] > 1 && gather->from_strides[d] > widest_stride) {
+            widest_stride = gather->from_strides[d];
+            widest = d;
+        }
+    }
+    if (span > FSDP_STAGING_SIZE || (span / 4 > wanted && widest_stride > CHEAP_GAP))
+        return gather_halves(to, gather, from, widest, err);
+
+    staged = fsdp_buf_reuse(gather->staging, span);
+    if (!staged)
+        return fsdp_fail_memory(err);
+    st = gather->read(gather->context, from, span, staged, err);
+    if (st == FSDP_OK)
+        copy_runs(to, staged, gather, 0, run_dim, run_size);
+    return st;
+}

@@ -1,0 +1,9 @@
+library_sources += files(
+  'abi.c',
+  'arena.c',
+  'bytes.c',
+  'clock.c',
+  'crc.c',
+  'error.c',
+  'thread.c',
+)

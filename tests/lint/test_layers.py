@@ -1,0 +1,34 @@
+"""The check of layers finds what it is for."""
+
+from pathlib import Path
+
+from lint import layers
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def test_an_include_of_a_later_folder_or_of_a_format_is_a_breach():
+    write(
+        {
+            "lib/util/a.c": '#include "util/a.h"\n#include "tree/node.h"\n',
+            "lib/ops/b.c": '#include "formats/formats.h"\n#include "formats/hdf5/tree.h"\n',
+            "formats/common/zip/c.h": '#include "copy/sink.h"\n#include "ops/b.h"\n',
+        }
+    )
+    assert list(layers.check_includes(Path())) == [
+        "formats/common/zip/c.h may not include ops/b.h",
+        "lib/ops/b.c may not include formats/hdf5/tree.h",
+        "lib/util/a.c may not include tree/node.h",
+    ]
+
+
+def test_a_cycle_through_a_late_import_is_a_breach():
+    write({"p/a.py": "from .sub import b\n", "p/sub/b.py": "import os\n"})
+    assert list(layers.check_imports(Path("p").resolve())) == []
+    write({"p/sub/b.py": "def f():\n    from ..a import x\n"})
+    (breach,) = layers.check_imports(Path("p").resolve())
+    assert "a.py -> sub/b.py" in breach
