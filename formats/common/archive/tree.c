@@ -1,6 +1,7 @@
 #include "formats/common/archive/tree.h"
 
 #include "formats/common/archive/legacy.h"
+#include "formats/common/archive/listed.h"
 #include "formats/common/archive/repickle.h"
 #include "formats/common/archive/subclass.h"
 #include "formats/common/pickle/numpy.h"
@@ -445,6 +446,8 @@ fsdp_status fsdp_torch_read_file(fsdp_node **out, const fsdp_torch_tree *tree, s
         st = open_file(&archive, &range, err);
     if (st == FSDP_OK)
         st = fsdp_torch_to_tree(out, tree, &archive, err);
+    if (st == FSDP_OK && tree->depth == 0)
+        st = fsdp_listed_restore_from(*out, tree->arena, &archive.zip, err);
     if (st == FSDP_OK && !fsdp_node_is_container(*out))
         st = wrap(out, tree->arena, err);
     fsdp_archive_close(&archive);

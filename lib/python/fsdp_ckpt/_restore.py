@@ -120,10 +120,6 @@ class Restorer:
         found = leaves(self.stored.root, StoredTensor)
         return any(isinstance(leaf, StoredTensor) and _has_pieces(leaf) for _, leaf in found)
 
-    def differs(self, name: str) -> bool:
-        """Whether the ranks saved copies of that tensor that differ."""
-        return name in self.stored._copies
-
     def claim(self, stored: Any) -> Any:
         """What makes the library count stored entries as used, though it reads none of them."""
         if isinstance(stored := unwrap(stored), StoredTensor):
@@ -367,6 +363,3 @@ class Restorer:
                 f"'{name}' is {stored.dtype}, which NumPy lacks; import torch, or use open()"
             )
         return np.empty(stored.shape, stored.dtype)
-
-
-_like = like

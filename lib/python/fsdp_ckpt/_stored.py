@@ -61,6 +61,10 @@ class Stored:
         self._copies |= {leaf: (node, rank) for leaf, _ in leaves(copy, StoredTensor, name)}
         return copy
 
+    def differs(self, name: str) -> bool:
+        """Whether the ranks saved copies of that tensor that differ."""
+        return name in self._copies
+
     def stands_in(self, name: str) -> bool:
         """Whether anything under that name is another rank's copy."""
         ours = (self._world_size, self._rank)

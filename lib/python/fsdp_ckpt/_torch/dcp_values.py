@@ -14,9 +14,9 @@ from .._builder import pickled
 from .._checkpoint import StoredTensor
 from .._describe import is_stateful
 from .._records import is_record
-from .._restore import _like
 from .._stored import Elsewhere, unwrap
 from .._tree import Opaque, items, join
+from .._values import like
 from . import subclasses
 
 _RAW = "builtins.bytes"
@@ -68,7 +68,7 @@ def revive(stored: Any, own: Any, trust_pickle: bool) -> Any:
         children = {
             k: revive(c, ours.get(k, like_the_last), trust_pickle) for k, c in items(stored)
         }
-        return _like(own, children, stored)
+        return like(own, children, stored)
     if isinstance(stored, Elsewhere):
         return own
     if isinstance(stored, StoredTensor):

@@ -71,7 +71,7 @@ class OptimizerLoad:
         restorer, scene = self._restorer, self._restorer.survey.scene
         if param.is_sharded or not restorer.stored.saved_by_others(self._name(param.name, ())):
             return False
-        return bool(scene and restorer.differs(scene.owners.full_name(param.tensor)))
+        return bool(scene and restorer.stored.differs(scene.owners.full_name(param.tensor)))
 
     def _load_param(self, param: Param, own: dict[SlotPath, Any]) -> dict[Any, Any]:
         if self._is_another_s(param):
