@@ -12,4 +12,5 @@ library_sources += files(
   'read.c',
   'remove.c',
   'set_aside.c',
+  'writer.c',
 )

@@ -1,0 +1,2 @@
+/* The one writer of saves and conversions. */
+#include "checkpoint/commit.h"
