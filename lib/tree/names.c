@@ -1,16 +1,22 @@
 #include "tree/names.h"
 
 #include <ctype.h>
+#include <fsdp/checkpoint.h>
 #include <string.h>
 
 #define NAMES_IN_A_MESSAGE 5
 
+static const char *const wrappers[] = {"_fsdp_wrapped_module", "_fpw_module",
+                                       "_checkpoint_wrapped_module", "_orig_mod",
+                                       "_forward_module"};
+
+const char *fsdp_wrapper_name(size_t index)
+{
+    return index < FSDP_COUNT_OF(wrappers) ? wrappers[index] : NULL;
+}
+
 static bool is_wrapper(const char *part, size_t size)
 {
-    static const char *const wrappers[] = {"_fsdp_wrapped_module", "_fpw_module",
-                                           "_checkpoint_wrapped_module", "_orig_mod",
-                                           "_forward_module"};
-
     for (size_t i = 0; i < FSDP_COUNT_OF(wrappers); i++)
         if (strlen(wrappers[i]) == size && memcmp(wrappers[i], part, size) == 0)
             return true;

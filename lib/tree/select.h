@@ -4,9 +4,6 @@
 
 #include "tree/catalog.h"
 
-/* `*` matches dots too, and a name matches itself even if it has brackets. */
-bool fsdp_glob_matches(const char *glob, const char *name);
-
 /* Whether the options leave anything out. */
 bool fsdp_selects(const fsdp_open_options *options);
 

@@ -27,6 +27,13 @@ typedef struct fsdp_open_options {
     const size_t *take_rank;    /* where ranks saved copies that differ, use this rank's alone */
 } fsdp_open_options;
 
+/* Whether a glob of `include` or `exclude` matches a whole name. `*` matches dots too, and a name
+ * matches itself even if it has brackets. */
+FSDP_API bool fsdp_glob_matches(const char *glob, const char *name);
+
+/* The parts of names that FSDP_OPEN_CLEAN_NAMES drops, such as "_orig_mod"; NULL past the end. */
+FSDP_API const char *fsdp_wrapper_name(size_t index);
+
 /* Recognises the format by content and reads the metadata and values. It reads tensor data only to
  * compare the copies that several ranks saved, where no checksum tells.
  * Selecting nothing is FSDP_ERR_NOT_FOUND. */
