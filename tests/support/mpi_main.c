@@ -1,6 +1,8 @@
 /* Tests run one at a time, so that a failure on one rank ends the job instead of hanging it. */
 #include "mpi_main.h"
 
+#define EXIT_SKIPPED 77 /* as Meson reads it */
+
 fsdp_comm *world;
 size_t world_rank, world_size;
 
@@ -25,17 +27,18 @@ static void run_one(const char *program, const TTest *test, int repeat)
 
 int main(int argc, char **argv)
 {
-    int count = 0, skipped = 0, provided;
+    bool threaded = argc > 1 && strcmp(argv[1], "multiple") == 0;
+    int count = 0, provided;
 
-    MPI_Init_thread(&argc, &argv,
-                    argc > 1 && strcmp(argv[1], "multiple") == 0 ? MPI_THREAD_MULTIPLE
-                                                                 : MPI_THREAD_FUNNELED,
-                    &provided);
+    MPI_Init_thread(&argc, &argv, threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_FUNNELED, &provided);
+    if (threaded && provided != MPI_THREAD_MULTIPLE) {
+        printf("skipped: this MPI does not give MPI_THREAD_MULTIPLE\n");
+        MPI_Finalize();
+        return EXIT_SKIPPED;
+    }
     for (const test_entry *entry = tests; entry->test; entry++) {
-        if (entry->needs_threads && provided != MPI_THREAD_MULTIPLE) {
-            skipped++;
-            continue;
-        }
+        if (entry->needs_threads && !threaded)
+            continue; /* it belongs to the run that asks for them */
         for (int repeat = 0; repeat < entry->repeats; repeat++, count++) {
             if (fsdp_comm_from_mpi(&world, MPI_COMM_WORLD, NULL) != FSDP_OK)
                 MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
@@ -52,8 +55,7 @@ int main(int argc, char **argv)
         }
     }
     if (world_rank == 0)
-        printf("%d checks passed on %zu ranks; %d skipped, which need MPI_THREAD_MULTIPLE\n", count,
-               world_size, skipped);
+        printf("%d checks passed on %zu ranks\n", count, world_size);
     MPI_Finalize();
     return EXIT_SUCCESS;
 }
