@@ -1,7 +1,7 @@
 /* The sink table: where tensor bytes go, be it files, a rank's memory or a comparison.
  *
- * The sink says what it wants as items. An item is a tensor and some runs of it; the executor
- * delivers each run in windows. */
+ * A sink lists items, each of which is a tensor and some runs of its elements. The executor
+ * delivers each run in windows, which are buffers of at most FSDP_WINDOW_SIZE bytes. */
 #ifndef FSDP_COPY_SINK_H
 #define FSDP_COPY_SINK_H
 
@@ -14,8 +14,8 @@
 typedef struct fsdp_run {
     fsdp_box box;
     uint64_t first, count;
-    /* In bytes, and 0 if the sink does not mind: a window is whole units, or ends where a period
-     * does, and never crosses into the next period. */
+    /* In bytes, and 0 for no limit. No window crosses a multiple of `period`, and its size is a
+     * multiple of `unit` unless it ends at one of those or at the end of the run. */
     uint64_t unit, period;
 } fsdp_run;
 
@@ -57,16 +57,20 @@ typedef struct fsdp_sink_ops {
     /* After an item's last window. */
     void (*end)(fsdp_sink *sink, fsdp_item *item);
 
-    /* Completes this process's files and makes them durable. `crcs` are by tensor id, and are
-     * known only to a process that has written everything. Appends to
-     * `receipt` what seal() must know of those files. */
-    fsdp_status (*finish)(fsdp_buf *receipt, fsdp_sink *sink, const uint64_t *crcs,
+    /* Completes this process's files and makes them durable. `crcs` are by tensor id, and have only
+     * the tensors that this process wrote whole. Appends to `shard_info` what the manifest must say
+     * of those files. */
+    fsdp_status (*finish)(fsdp_buf *shard_info, fsdp_sink *sink, const uint64_t *crcs,
                           fsdp_error *err);
 
     /* For a directory: makes the contents of the file whose arrival is the commit, from all
-     * processes' receipts, end to end in rank order. */
-    fsdp_status (*seal)(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
-                        const fsdp_buf *receipts, fsdp_error *err);
+     * processes' shard info, end to end in rank order. */
+    union {
+        fsdp_status (*build_manifest)(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
+                                      const fsdp_buf *shard_infos, fsdp_error *err);
+        fsdp_status (*seal)(fsdp_buf *, fsdp_sink *, const uint64_t *, const fsdp_buf *,
+                            fsdp_error *);
+    };
 
     /* Frees the sink. Removing the files of a failed save is the commit's business, as far as they
      * have the save id. */

@@ -2,7 +2,7 @@
  *
  * After fsdp_open_together(), the ranks divide a verify, a diff, a salvage or a reshard among them.
  * All get the same status, and the report that one process would, with the bytes of all. A rank's
- * progress is that of its own share, scaled to the whole. A reshard is divided by output shards. */
+ * progress is that of its own part, scaled to the whole. A reshard is divided by output shards. */
 #ifndef FSDP_JOBS_H
 #define FSDP_JOBS_H
 
@@ -91,5 +91,8 @@ FSDP_API fsdp_status fsdp_merge(fsdp_report **out, fsdp_checkpoint *checkpoint, 
 FSDP_API fsdp_status fsdp_reshard(fsdp_report **out, fsdp_checkpoint *checkpoint, const char *path,
                                   size_t world_size, const fsdp_write_options *options,
                                   fsdp_error *err);
+
+/* Whether FSDP_WRITE_OVERWRITE has an effect on this `format` of the options, which may be NULL. */
+FSDP_API bool fsdp_format_can_overwrite(const char *name);
 
 #endif

@@ -133,7 +133,7 @@ static void *work(void *context)
         st = fsdp_check_samples(&saver->samples, &s->group.err);
     move_to(saver, WRITING);
     if (st == FSDP_OK)
-        st = fsdp_saving_write(s, unstaged, s->sink->item_count - unstaged);
+        st = fsdp_saving_write(s, unstaged, s->writer.sink->item_count - unstaged);
     if (st == FSDP_OK)
         st = fsdp_saving_close(s);
     saver->status = saver->thread_commits ? fsdp_saving_commit(s, st) : st;

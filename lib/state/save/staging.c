@@ -208,7 +208,7 @@ fsdp_status fsdp_stage(bool *all, fsdp_saving *s, fsdp_pool *pool)
 /* Both groups keep their order, which is that of the file. */
 fsdp_status fsdp_unstaged_first(size_t *count, fsdp_saving *s)
 {
-    fsdp_sink *sink = s->sink;
+    fsdp_sink *sink = s->writer.sink;
     fsdp_item *staged = fsdp_arena_alloc(&s->arena, sink->item_count, sizeof *staged);
     size_t staged_count = 0;
 

@@ -1,7 +1,6 @@
 #include "state/save/steps.h"
 
 #include "checkpoint/detect.h"
-#include "checkpoint/leftovers.h"
 #include "checkpoint/set_aside.h"
 #include "copy/budget.h"
 #include "state/plan/revise.h"
@@ -29,10 +28,10 @@ static fsdp_status make_absolute(fsdp_saving *s, fsdp_error *err)
     if (!directory)
         return fsdp_fail_errno(err, errno, "cannot find the current directory");
     fsdp_path_join(&joined, directory, s->name);
-    s->path = joined.failed ? NULL : fsdp_arena_string(&s->arena, joined.data);
+    s->writer.target.path = joined.failed ? NULL : fsdp_arena_string(&s->arena, joined.data);
     fsdp_buf_free(&joined);
     free(directory);
-    return s->path ? FSDP_OK : fsdp_fail_memory(err);
+    return s->writer.target.path ? FSDP_OK : fsdp_fail_memory(err);
 }
 
 static fsdp_status check_request(fsdp_saving *s, const char *path, bool in_background,
@@ -52,11 +51,11 @@ static fsdp_status check_request(fsdp_saving *s, const char *path, bool in_backg
         return fsdp_fail(err, FSDP_ERR_ARGUMENT,
                          "a save in the background is sharded or local; for one full file, use "
                          "fsdp_save or merge it later");
-    s->path = s->name = fsdp_arena_string(&s->arena, path);
+    s->writer.target.path = s->name = fsdp_arena_string(&s->arena, path);
     if (!s->name)
         return fsdp_fail_memory(err);
     st = in_background && *path != '/' ? make_absolute(s, err) : FSDP_OK;
-    return st == FSDP_OK ? fsdp_choose_writer(&s->format, NULL, path, !is_full(s),
+    return st == FSDP_OK ? fsdp_choose_writer(&s->writer.format, NULL, path, !is_full(s),
                                               s->options.compression, err)
                          : st;
 }
@@ -79,32 +78,23 @@ static fsdp_status agree_on_request(fsdp_saving *s, fsdp_status st, bool in_back
     return st;
 }
 
-/* A failed save is cleared away before anyone hears of it, and perhaps tries again. */
-static fsdp_status announce(fsdp_saving *s, fsdp_status st, fsdp_buf *payload)
-{
-    if (st != FSDP_OK)
-        fsdp_commit_end(&s->commit);
-    return fsdp_broadcast(&s->group, st, payload);
-}
-
 static fsdp_status begin_commit(fsdp_saving *s, const fsdp_catalog *own)
 {
+    bool overwrite = s->options.flags & FSDP_SAVE_OVERWRITE;
     fsdp_status st = fsdp_gather_values(&s->replicas, &s->group, own);
-    fsdp_buf id = {0};
 
-    if (st == FSDP_OK && s->group.rank == 0 && !(s->options.flags & FSDP_SAVE_OVERWRITE))
-        st = fsdp_set_aside(&s->report, s->path, !is_full(s), &s->group.err);
-    if (st == FSDP_OK && s->group.rank == 0) {
-        st = fsdp_commit_begin(&s->commit, s->path, is_full(s) ? NULL : s->format->scheme,
-                               s->options.flags & FSDP_SAVE_OVERWRITE, &s->group.err);
-        fsdp_make_room(&s->commit, &s->plan->source.catalog);
-        fsdp_buf_text(&id, s->commit.id.text);
-    }
-    st = announce(s, st, &id);
-    memcpy(s->target.save_id.text, fsdp_buf_string(&id),
-           id.failed ? 0 : fsdp_min(id.size, FSDP_SAVE_ID_SIZE));
-    fsdp_buf_free(&id);
-    return st;
+    s->writer.target = (fsdp_target){.path = s->writer.target.path,
+                                     .catalog = &s->plan->source.catalog,
+                                     .kind = s->options.kind,
+                                     .world_size = is_full(s) ? 1 : s->group.size,
+                                     .first_shard = s->group.rank,
+                                     .shard_count = 1,
+                                     .compression = s->options.compression,
+                                     .is_trainers = true,
+                                     .report = &s->report};
+    if (st == FSDP_OK && s->group.rank == 0 && !overwrite)
+        st = fsdp_set_aside(&s->report, s->writer.target.path, !is_full(s), &s->group.err);
+    return fsdp_writer_begin(&s->writer, &s->group, st, overwrite);
 }
 
 fsdp_status fsdp_saving_begin(fsdp_saving *s, fsdp_plan *plan, fsdp_comm *comm, const char *path,
@@ -179,74 +169,50 @@ fsdp_status fsdp_saving_compare(fsdp_saving *s, fsdp_status mine)
     if (st != FSDP_OK || !needs_revising(s))
         return st;
     st = fsdp_plan_revise(&s->revised, &s->replicas, &s->group);
-    if (st == FSDP_OK && !s->format->keeps_ranks)
+    if (st == FSDP_OK && !s->writer.format->keeps_ranks)
         st = keep_one_copy(s, &s->group.err);
     if (st != FSDP_OK)
         return st;
     s->plan = &s->revised;
-    if (s->group.rank == 0 && s->format->keeps_ranks)
+    s->writer.target.catalog = &s->revised.source.catalog;
+    if (s->group.rank == 0 && s->writer.format->keeps_ranks)
         fsdp_report_copies(&s->report, &s->revised.source.catalog);
     return FSDP_OK;
-}
-
-static fsdp_status create_sink(fsdp_saving *s, fsdp_error *err)
-{
-    const fsdp_catalog *catalog = &s->plan->source.catalog;
-    const fsdp_layout **layouts =
-        fsdp_arena_alloc(&s->arena, catalog->tensor_count, sizeof(fsdp_layout *));
-    fsdp_status st = FSDP_OK;
-
-    s->crcs = fsdp_arena_alloc(&s->arena, catalog->tensor_count, sizeof *s->crcs);
-    if (!layouts || !s->crcs)
-        return fsdp_fail_memory(err);
-    for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++) {
-        const fsdp_tensor_info *info = &catalog->tensors[i]->info;
-
-        layouts[i] = catalog->tensors[i]->layout;
-        if (is_full(s))
-            st = fsdp_layout_whole(&layouts[i], &s->arena, info->ndim, info->shape, 0, err);
-    }
-    s->target = (fsdp_target){.path = is_full(s) ? fsdp_commit_target(&s->commit) : s->path,
-                              .save_id = s->target.save_id,
-                              .catalog = catalog,
-                              .layouts = layouts,
-                              .kind = s->options.kind,
-                              .world_size = is_full(s) ? 1 : s->group.size,
-                              .first_shard = s->group.rank,
-                              .shard_count = 1,
-                              .compression = s->options.compression,
-                              .is_trainers = true,
-                              .report = &s->report};
-    return st == FSDP_OK ? s->format->create(&s->sink, &s->target, err) : st;
-}
-
-static void clear_away(void *commit)
-{
-    fsdp_commit_end(commit);
 }
 
 void fsdp_saving_start_heartbeat(fsdp_saving *s, bool writer_ticks)
 {
     s->heartbeat.verb = "finish saving";
     s->heartbeat.path = s->name;
-    s->heartbeat.clear_away = clear_away;
-    s->heartbeat.context = &s->commit;
+    s->heartbeat.clear_away = fsdp_writer_abort;
+    s->heartbeat.context = &s->writer;
     fsdp_heartbeat_start(&s->heartbeat, &s->group, &s->resources, writer_ticks);
 }
 
+/* A shard has the pieces that the plan gives its rank, and a full file has whole tensors. */
 fsdp_status fsdp_saving_open(fsdp_saving *s)
 {
-    fsdp_error *err = &s->group.err;
-    fsdp_status st = fsdp_commit_await(s->path, s->format->scheme, &s->target.save_id,
-                                       s->group.rank == 0 ? 0 : s->group.timeout / 2, err);
+    const fsdp_catalog *catalog = &s->plan->source.catalog;
+    const fsdp_layout **layouts =
+        fsdp_arena_alloc(&s->arena, catalog->tensor_count, sizeof(fsdp_layout *));
+    fsdp_status st = layouts ? FSDP_OK : fsdp_fail_memory(&s->group.err);
 
-    return st == FSDP_OK ? create_sink(s, err) : st;
+    for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++) {
+        const fsdp_tensor_info *info = &catalog->tensors[i]->info;
+
+        layouts[i] = catalog->tensors[i]->layout;
+        if (is_full(s))
+            st = fsdp_layout_whole(&layouts[i], &s->arena, info->ndim, info->shape, 0,
+                                   &s->group.err);
+    }
+    s->writer.target.layouts = layouts;
+    return st == FSDP_OK ? fsdp_writer_open(&s->writer, &s->group) : st;
 }
 
 fsdp_status fsdp_saving_write(fsdp_saving *s, size_t first_item, size_t item_count)
 {
     fsdp_job job = {.source = &s->plan->source,
-                    .sink = s->sink,
+                    .sink = s->writer.sink,
                     .resources = &s->heartbeat.resources,
                     .checksum = true};
     fsdp_status st = fsdp_execute_some(&job, first_item, item_count, &s->group.err);
@@ -255,73 +221,40 @@ fsdp_status fsdp_saving_write(fsdp_saving *s, size_t first_item, size_t item_cou
     return st;
 }
 
-fsdp_status fsdp_saving_close(fsdp_saving *s)
-{
-    return s->sink->ops->finish(&s->receipt, s->sink, NULL, &s->group.err);
-}
-
 fsdp_status fsdp_saving_stream(fsdp_saving *s, fsdp_status mine)
 {
     fsdp_job job = {.resources = &s->resources, .checksum = true};
-    fsdp_status st = mine;
+    fsdp_status st = mine == FSDP_OK && s->group.rank == 0 ? fsdp_saving_open(s) : mine;
 
-    if (st == FSDP_OK && s->group.rank == 0)
-        st = create_sink(s, &s->group.err);
-    job.sink = s->sink;
+    job.sink = s->writer.sink;
     st = fsdp_stream_to_root(&job, &s->group, st, s->plan);
     s->report.summary.bytes = job.bytes;
-    if (st != FSDP_OK || !s->sink)
-        return st;
-    for (size_t i = 0; i < s->sink->item_count; i++)
-        s->crcs[s->sink->items[i].tensor->id] = s->sink->items[i].crc;
-    return s->sink->ops->finish(&s->receipt, s->sink, s->crcs, &s->group.err);
+    return st;
 }
 
-/* This rank's shard's receipt, and its share of each tensor's CRC. */
-static void give_account(fsdp_buf *out, const fsdp_saving *s)
+fsdp_status fsdp_saving_close(fsdp_saving *s)
 {
-    fsdp_buf_sized(out, s->receipt.data, s->receipt.size);
-    for (size_t i = 0; !is_full(s) && i < s->sink->item_count; i++) {
-        fsdp_buf_u64(out, s->sink->items[i].tensor->id);
-        fsdp_buf_u64(out, s->sink->items[i].crc);
-    }
+    return fsdp_writer_finish(&s->result, &s->writer, &s->group.err);
 }
 
-static fsdp_status take_account(void *context, size_t rank, fsdp_cursor in, fsdp_error *err)
+static fsdp_status merge_result(void *writer, size_t rank, fsdp_cursor in, fsdp_error *err)
 {
-    fsdp_saving *s = context;
-    size_t receipt_size;
-    const char *receipt = fsdp_take_sized(&receipt_size, &in);
-
-    fsdp_buf_add(&s->receipts, receipt, receipt_size);
-    while (in.left > 0) {
-        uint64_t id = fsdp_take_u64(&in), crc = fsdp_take_u64(&in);
-
-        if (in.failed || id >= s->plan->source.catalog.tensor_count)
-            return fsdp_fail(err, FSDP_ERR_COMM, "the message from rank %zu is garbled", rank);
-        s->crcs[id] ^= crc;
-    }
-    return fsdp_buf_check(&s->receipts, err);
+    return fsdp_writer_merge(writer, &in)
+               ? FSDP_OK
+               : fsdp_fail(err, FSDP_ERR_COMM, "the message from rank %zu is garbled", rank);
 }
 
-/* The outcome is the fingerprint and rank 0's notes. */
+/* The outcome is the fingerprint and rank 0's findings. It is made first, so that nothing is left
+ * to fail after the commit. */
 static fsdp_status publish(fsdp_buf *outcome, fsdp_saving *s, fsdp_error *err)
 {
-    fsdp_buf marker = {0};
     uint64_t fingerprint;
-    fsdp_status st = fsdp_buf_check(&s->report.findings, err);
 
-    fsdp_catalog_fingerprint(&fingerprint, &s->plan->source.catalog, s->crcs);
+    fsdp_catalog_fingerprint(&fingerprint, &s->plan->source.catalog, s->writer.crcs);
     fsdp_buf_u64(outcome, fingerprint);
     fsdp_put_findings(outcome, &s->report);
-    if (st == FSDP_OK)
-        st = fsdp_buf_check(outcome, err);
-    if (st == FSDP_OK && !is_full(s))
-        st = s->sink->ops->seal(&marker, s->sink, s->crcs, &s->receipts, err);
-    if (st == FSDP_OK)
-        st = fsdp_commit_publish(&s->commit, &marker, err);
-    fsdp_buf_free(&marker);
-    return st;
+    return outcome->failed || s->report.findings.failed ? fsdp_fail_memory(err)
+                                                        : fsdp_writer_publish(&s->writer, err);
 }
 
 static void take_outcome(fsdp_saving *s, fsdp_cursor in)
@@ -335,34 +268,31 @@ static void take_outcome(fsdp_saving *s, fsdp_cursor in)
 
 fsdp_status fsdp_saving_commit(fsdp_saving *s, fsdp_status mine)
 {
-    fsdp_buf account = {0}, outcome = {0};
+    fsdp_buf outcome = {0};
     /* Waiting for the slowest writer is a round of its own: a rank that gives up in it is missed in
      * the next, before anything is committed. */
     fsdp_status st = fsdp_heartbeat_end(&s->heartbeat, &s->group, mine);
 
     if (st != FSDP_OK)
         return st;
-    give_account(&account, s);
-    st = fsdp_gather(&s->group, FSDP_OK, &account, take_account, s);
+    st = fsdp_gather(&s->group, FSDP_OK, &s->result, merge_result, &s->writer);
     if (st == FSDP_OK && s->group.rank == 0)
         st = publish(&outcome, s, &s->group.err);
-    st = announce(s, st, &outcome);
+    if (st != FSDP_OK)
+        fsdp_writer_abort(&s->writer);
+    st = fsdp_broadcast(&s->group, st, &outcome);
     if (st == FSDP_OK)
         take_outcome(s, fsdp_cursor_over(outcome.data, outcome.size));
-    fsdp_buf_free(&account);
     fsdp_buf_free(&outcome);
     return st;
 }
 
 fsdp_status fsdp_saving_end(fsdp_report **out, fsdp_saving *s, fsdp_status st, fsdp_error *err)
 {
-    if (s->sink)
-        s->sink->ops->release(s->sink);
-    fsdp_commit_end(&s->commit);
+    fsdp_writer_free(&s->writer);
     fsdp_replicas_free(&s->replicas);
     fsdp_plan_free(&s->revised);
-    fsdp_buf_free(&s->receipt);
-    fsdp_buf_free(&s->receipts);
+    fsdp_buf_free(&s->result);
     fsdp_arena_free(&s->arena);
     return fsdp_report_deliver(out, &s->report, fsdp_group_result(&s->group, st, err), err);
 }

@@ -1,20 +1,23 @@
-/* The steps of a collective save, for fsdp_save() to take in a row and a saver to spread out.
+/* The steps of a collective save. fsdp_save() takes them in a row, and a saver spreads them over
+ * two threads. They give the trainer's tensors to checkpoint/writer.h.
  *
- *   fsdp_saving_begin()          collective: agree, plan, collect the values, begin the commit
- *   fsdp_saving_compare()        collective: compare the replicas, and plan for those that differ
- *   fsdp_saving_start_heartbeat()          local: keep in touch with the other ranks while writing
- *   fsdp_saving_open()           local: create this rank's shard
- *   fsdp_saving_write()          local: write some of the sink's items
- *   fsdp_saving_close()          local: make the shard durable
- *   fsdp_saving_commit()         collective: hear how each rank fared, and commit
- *   fsdp_saving_end()            local, in any case
+ *   fsdp_saving_begin()             collective: agree, plan, gather the values, begin the commit
+ *   fsdp_saving_compare()           collective: compare the replicas, and plan for any that differ
+ *   fsdp_saving_start_heartbeat()   local: keep in touch with the other ranks while writing
+ *   fsdp_saving_open()              local: create this rank's shard
+ *   fsdp_saving_write()             local: write some of the sink's items
+ *   fsdp_saving_close()             local: make the shard durable
+ *   fsdp_saving_commit()            collective: gather each rank's result, and commit
+ *   fsdp_saving_end()               local, in any case
  *
- * A full save has fsdp_saving_stream() in place of open, write and close. Errors are in the group.
- * Only rank 0 ever deletes: a rank that has lost touch cannot know that the commit failed. */
+ * A full save has fsdp_saving_stream() in place of open and write. Errors are in the group.
+ *
+ * fsdp_save() reports progress with done >= total only after its last read of the trainer's
+ * memory. The Python package relies on that to let the trainer go on. */
 #ifndef FSDP_STATE_SAVE_STEPS_H
 #define FSDP_STATE_SAVE_STEPS_H
 
-#include "checkpoint/commit.h"
+#include "checkpoint/writer.h"
 #include "comm/heartbeat.h"
 #include "state/plan/replicas.h"
 
@@ -26,22 +29,13 @@ typedef struct fsdp_saving {
     fsdp_device *device; /* the state's; a saver's pool keeps it */
     fsdp_arena arena;
     const char *name; /* the path as it was given */
-    const char *path;
     fsdp_save_options options;
     fsdp_resources resources;
-    const fsdp_format *format;
     fsdp_report report;
     fsdp_replicas replicas;
     fsdp_heartbeat heartbeat;
-
-    fsdp_target target;
-    fsdp_sink *sink;
-    fsdp_buf receipt;
-
-    /* Rank 0's. */
-    fsdp_commit commit;
-    uint64_t *crcs;
-    fsdp_buf receipts;
+    fsdp_writer writer;
+    fsdp_buf result; /* this rank's, for rank 0 */
 } fsdp_saving;
 
 /* `s` must then stay where it is. Afterwards it needs the state's memory but not the state. */
@@ -56,8 +50,8 @@ fsdp_status fsdp_saving_compare(fsdp_saving *s, fsdp_status mine);
 void fsdp_saving_start_heartbeat(fsdp_saving *s, bool writer_ticks);
 fsdp_status fsdp_saving_open(fsdp_saving *s);
 fsdp_status fsdp_saving_write(fsdp_saving *s, size_t first_item, size_t item_count);
-fsdp_status fsdp_saving_close(fsdp_saving *s);
 fsdp_status fsdp_saving_stream(fsdp_saving *s, fsdp_status mine);
+fsdp_status fsdp_saving_close(fsdp_saving *s);
 fsdp_status fsdp_saving_commit(fsdp_saving *s, fsdp_status mine);
 fsdp_status fsdp_saving_end(fsdp_report **out, fsdp_saving *s, fsdp_status st, fsdp_error *err);
 

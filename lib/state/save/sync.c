@@ -5,9 +5,7 @@ static fsdp_status write_shard(fsdp_saving *s, fsdp_status st)
 {
     if (st == FSDP_OK)
         st = fsdp_saving_open(s);
-    if (st == FSDP_OK)
-        st = fsdp_saving_write(s, 0, s->sink->item_count);
-    return st == FSDP_OK ? fsdp_saving_close(s) : st;
+    return st == FSDP_OK ? fsdp_saving_write(s, 0, s->writer.sink->item_count) : st;
 }
 
 fsdp_status fsdp_save(fsdp_report **out, fsdp_comm *comm, const char *path, const fsdp_state *state,
@@ -20,8 +18,8 @@ fsdp_status fsdp_save(fsdp_report **out, fsdp_comm *comm, const char *path, cons
     if (st == FSDP_OK) {
         st = fsdp_saving_compare(&s, FSDP_OK);
         fsdp_saving_start_heartbeat(&s, true);
-        st = fsdp_saving_commit(&s, s.options.kind == FSDP_KIND_FULL ? fsdp_saving_stream(&s, st)
-                                                                     : write_shard(&s, st));
+        st = s.options.kind == FSDP_KIND_FULL ? fsdp_saving_stream(&s, st) : write_shard(&s, st);
+        st = fsdp_saving_commit(&s, st == FSDP_OK ? fsdp_saving_close(&s) : st);
     }
     st = fsdp_saving_end(out, &s, st, err);
     fsdp_plan_free(&plan);
