@@ -1,5 +1,4 @@
-#include "convert.h"
-
+/* The merge and reshard commands. */
 #include "job.h"
 #include "progress.h"
 #include "text.h"
@@ -79,19 +78,18 @@ static void print_report(const arguments *args, const fsdp_report *report,
 {
     const fsdp_summary *summary = fsdp_report_summary(report);
     bool omits = name_findings(report);
-    emitter json = {0};
     char *line;
 
     for (size_t i = 0; i < count_lost(losses); i++)
         complain("%s", fsdp_report_finding(losses, i)->message);
     if (args->json) {
-        emit_open(&json, NULL, '{', JSON_LINES);
-        emit_string(&json, "output", args->operands[1]);
-        emit_fingerprint(&json, "fingerprint", summary->has_fingerprint, summary->fingerprint);
-        emit_report(&json, report, NULL);
+        fsdp_json_open(json, NULL, '{');
+        fsdp_json_put_string(json, "output", args->operands[1]);
+        emit_fingerprint("fingerprint", summary->has_fingerprint, summary->fingerprint);
+        emit_report(report, NULL);
         if (losses)
-            emit_findings(&json, "lost", losses, true);
-        emit_close(&json, '}');
+            emit_findings("lost", losses, true);
+        fsdp_json_close(json, '}');
         return;
     }
     line = describe_counts(summary);
@@ -106,12 +104,8 @@ static void print_report(const arguments *args, const fsdp_report *report,
     free(line);
 }
 
-static bool force_would_help(const arguments *args)
-{
-    return !args->force && !(args->format && strcmp(args->format, "hf") == 0);
-}
-
-int convert(const arguments *args)
+/* Writes SRC to DST: as shards if a world size is given, else merged. */
+static int convert(const arguments *args)
 {
     progress bar;
     fsdp_write_options options = {.size = sizeof options,
@@ -126,6 +120,7 @@ int convert(const arguments *args)
     fsdp_report *report = NULL, *losses = NULL;
     fsdp_error err;
     fsdp_status st;
+    bool force_would_help;
     int status;
 
     if (args->compress && strcmp(args->compress, "zstd") == 0)
@@ -146,14 +141,52 @@ int convert(const arguments *args)
         st = fsdp_merge(&report, input, args->operands[1], &options, &err);
     end_progress(&bar);
     fsdp_close(input);
+    force_would_help =
+        st == FSDP_ERR_EXISTS && !args->force && !(args->format && strcmp(args->format, "hf") == 0);
     status = count_lost(losses) > 0 ? EXIT_TROUBLE : EXIT_FINE;
     if (st != FSDP_OK)
-        status = job_failed(
-            args, &err,
-            st == FSDP_ERR_EXISTS && force_would_help(args) ? "; pass --force to replace it" : "");
-    else if (has_voice(args))
+        status = job_failed(args, &err, force_would_help ? "; pass --force to replace it" : "");
+    else if (is_rank_zero(args))
         print_report(args, report, losses);
     fsdp_report_free(report);
     fsdp_report_free(losses);
     return status;
 }
+
+static int reshard(const arguments *args)
+{
+    if (args->world_size == 0)
+        return trouble(args, "reshard needs --world-size N, the number of shards to write");
+    return convert(args);
+}
+
+const command merge_command = {
+    .name = "merge",
+    .bit = FOR_MERGE,
+    .operands = {"SRC", "DST"},
+    .summary = "write a checkpoint as one file, or as a Hugging Face model",
+    .details =
+        "Writes SRC as one file (.h5, .safetensors or .pt) or, with --format hf, as a directory\n"
+        "that from_pretrained opens, streaming within the memory budget. What the format\n"
+        "cannot hold is named on stderr. DST appears whole or not at all.",
+    .examples =
+        "  fsdp-ckpt merge step-1000 full.pt\n"
+        "  fsdp-ckpt merge step-1000 my-model --format hf --dtype bf16 --assets base-model\n"
+        "  fsdp-ckpt merge step-1000 model.safetensors --select model --clean-names\n"
+        "  fsdp-ckpt merge step-1000 lora.safetensors --select model --include '*lora_*'\n"
+        "  fsdp-ckpt merge damaged rest.h5 --salvage",
+    .run = convert};
+
+const command reshard_command = {
+    .name = "reshard",
+    .bit = FOR_RESHARD,
+    .operands = {"SRC", "DST"},
+    .summary = "write a checkpoint as shards for another world size",
+    .details =
+        "Writes SRC as a directory of HDF5 shards, or one that PyTorch's dcp.load reads, cutting\n"
+        "dim 0 into chunks of ceil(n / N) as FSDP2 does. DST becomes a checkpoint whole or not at "
+        "all.",
+    .examples = "  fsdp-ckpt reshard step-1000 step-1000-w8 --world-size 8\n"
+                "  fsdp-ckpt reshard step-1000 for-dcp --world-size 8 --format dcp\n"
+                "  fsdp-ckpt reshard dcp-checkpoint archive --world-size 4 --compress zstd",
+    .run = reshard};

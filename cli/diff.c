@@ -1,3 +1,4 @@
+/* The diff command. */
 #include "job.h"
 #include "progress.h"
 #include "text.h"
@@ -7,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool shares_no_name(const fsdp_report *report)
+static bool has_no_common_name(const fsdp_report *report)
 {
     const fsdp_summary *summary = fsdp_report_summary(report);
     const fsdp_finding *finding;
@@ -24,14 +25,13 @@ static bool shares_no_name(const fsdp_report *report)
 static void print_report(const arguments *args, const fsdp_report *report, bool tolerant)
 {
     const fsdp_summary *summary = fsdp_report_summary(report);
-    emitter json = {0};
     char *counts;
 
     if (args->json) {
-        emit_open(&json, NULL, '{', JSON_LINES);
-        emit_bool(&json, "equal", summary->problems == 0);
-        emit_report(&json, report, "differences");
-        emit_close(&json, '}');
+        fsdp_json_open(json, NULL, '{');
+        fsdp_json_put_bool(json, "equal", summary->problems == 0);
+        emit_report(report, "differences");
+        fsdp_json_close(json, '}');
         return;
     }
     counts = describe_counts(summary);
@@ -42,7 +42,7 @@ static void print_report(const arguments *args, const fsdp_report *report, bool 
         say("equal%s: %s", tolerant ? " within the tolerance" : "", counts);
     free(counts);
     fflush(stdout);
-    if (shares_no_name(report))
+    if (has_no_common_name(report))
         complain("note: no name is on both sides; see --select-a, --select-b and --clean-names");
 }
 
@@ -88,7 +88,7 @@ static fsdp_status open_sides(fsdp_checkpoint **a, fsdp_checkpoint **b, const ar
         return st;
     if (open_input(b, args, 1, 0, &of_b) == FSDP_OK)
         return open_without_layout(a, args, 0, err);
-    if (has_voice(args) && strcmp(of_b.message, err->message) != 0)
+    if (is_rank_zero(args) && strcmp(of_b.message, err->message) != 0)
         complain("%s", of_b.message);
     return st;
 }
@@ -112,7 +112,7 @@ static int run(const arguments *args)
     if (st == FSDP_OK)
         st = fsdp_diff(&report, a, b, &options, &err);
     end_progress(&bar);
-    if (st == FSDP_OK && has_voice(args)) {
+    if (st == FSDP_OK && is_rank_zero(args)) {
         mention_notes(a);
         mention_notes(b);
     }
@@ -120,7 +120,7 @@ static int run(const arguments *args)
     fsdp_close(b);
     if (st != FSDP_OK)
         return job_failed(args, &err, "");
-    if (has_voice(args))
+    if (is_rank_zero(args))
         print_report(args, report, tolerant);
     equal = fsdp_report_summary(report)->problems == 0;
     fsdp_report_free(report);

@@ -1,4 +1,4 @@
-/* The two faces of inspect. */
+/* The output of the inspect command, as text and as JSON. */
 #ifndef CLI_INSPECT_H
 #define CLI_INSPECT_H
 

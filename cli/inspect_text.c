@@ -1,3 +1,4 @@
+/* What inspect prints for people: a summary, and tables. */
 #include "inspect.h"
 #include "table.h"
 #include "text.h"

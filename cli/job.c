@@ -23,7 +23,7 @@ fsdp_status open_input(fsdp_checkpoint **out, const arguments *args, size_t inde
                               &options, err);
 }
 
-bool has_voice(const arguments *args)
+bool is_rank_zero(const arguments *args)
 {
     return fsdp_comm_rank(args->comm) == 0;
 }
@@ -39,19 +39,18 @@ void mention_notes(const fsdp_checkpoint *checkpoint)
 int trouble(const arguments *args, const char *format, ...)
 {
     char message[2 * sizeof(fsdp_error)];
-    emitter json = {0};
     va_list values;
 
-    if (!has_voice(args))
+    if (!is_rank_zero(args))
         return EXIT_TROUBLE;
     va_start(values, format);
     vsnprintf(message, sizeof message, format, values);
     va_end(values);
     complain("%s", message);
     if (args->json) {
-        emit_open(&json, NULL, '{', JSON_INLINE);
-        emit_string(&json, "error", message);
-        emit_close(&json, '}');
+        fsdp_json_open_inline(json, NULL, '{');
+        fsdp_json_put_string(json, "error", message);
+        fsdp_json_close(json, '}');
     }
     return EXIT_TROUBLE;
 }
@@ -62,51 +61,51 @@ int job_failed(const arguments *args, const fsdp_error *err, const char *advice)
                       strncmp(err->message, "rank 0", strlen("rank 0")) == 0;
 
     /* Rank 0 speaks for all, unless it is the one that they have lost. */
-    if (is_cut_off && !has_voice(args))
+    if (is_cut_off && !is_rank_zero(args))
         complain("%s", err->message);
     return trouble(args, "%s%s", err->message, advice);
 }
 
-void emit_finding(emitter *json, const fsdp_finding *finding)
+void emit_finding(const fsdp_finding *finding)
 {
-    emit_open(json, NULL, '{', JSON_INLINE);
-    emit_string(json, "type", fsdp_finding_type_name(finding->type));
-    emit_string(json, "name", finding->name);
-    emit_string(json, "file", finding->file);
+    fsdp_json_open_inline(json, NULL, '{');
+    fsdp_json_put_string(json, "type", fsdp_finding_type_name(finding->type));
+    fsdp_json_put_string(json, "name", finding->name);
+    fsdp_json_put_string(json, "file", finding->file);
     if (finding->count > 0) {
-        emit_uint(json, "count", finding->count);
-        emit_dims(json, "first_index", finding->ndim, finding->first_index);
+        fsdp_json_put_size(json, "count", finding->count);
+        fsdp_json_put_dims(json, "first_index", finding->ndim, finding->first_index);
     }
     if (finding->count > 0 && finding->type == FSDP_FOUND_DATA) {
-        emit_double(json, "max_abs_error", finding->max_abs_error);
-        emit_double(json, "max_rel_error", finding->max_rel_error);
+        fsdp_json_put_real(json, "max_abs_error", finding->max_abs_error);
+        fsdp_json_put_real(json, "max_rel_error", finding->max_rel_error);
     }
-    emit_string(json, "message", finding->message);
-    emit_close(json, '}');
+    fsdp_json_put_string(json, "message", finding->message);
+    fsdp_json_close(json, '}');
 }
 
-void emit_findings(emitter *json, const char *key, const fsdp_report *report, bool problems)
+void emit_findings(const char *key, const fsdp_report *report, bool problems)
 {
     const fsdp_finding *finding;
 
-    emit_open(json, key, '[', JSON_LINES);
+    fsdp_json_open(json, key, '[');
     for (size_t i = 0; report && (finding = fsdp_report_finding(report, i)); i++)
         if (finding->is_problem == problems)
-            emit_finding(json, finding);
-    emit_close(json, ']');
+            emit_finding(finding);
+    fsdp_json_close(json, ']');
 }
 
-void emit_report(emitter *json, const fsdp_report *report, const char *problems_key)
+void emit_report(const fsdp_report *report, const char *problems_key)
 {
     fsdp_summary summary = report ? *fsdp_report_summary(report) : (fsdp_summary){0};
 
-    emit_uint(json, "tensors", summary.tensors);
-    emit_uint(json, "values", summary.values);
-    emit_uint(json, "bytes", summary.bytes);
-    emit_uint(json, "unchecked_bytes", summary.unchecked_bytes);
+    fsdp_json_put_size(json, "tensors", summary.tensors);
+    fsdp_json_put_size(json, "values", summary.values);
+    fsdp_json_put_size(json, "bytes", summary.bytes);
+    fsdp_json_put_size(json, "unchecked_bytes", summary.unchecked_bytes);
     if (problems_key)
-        emit_findings(json, problems_key, report, true);
-    emit_findings(json, "notes", report, false);
+        emit_findings(problems_key, report, true);
+    emit_findings("notes", report, false);
 }
 
 void say_findings(const fsdp_report *report, bool problems, const char *prefix)

@@ -1,4 +1,4 @@
-/* The beginning and end that commands have in common. */
+/* What the commands have in common: opening an input, and printing a report or an error. */
 #ifndef CLI_JOB_H
 #define CLI_JOB_H
 
@@ -9,7 +9,7 @@ fsdp_status open_input(fsdp_checkpoint **out, const arguments *args, size_t inde
                        fsdp_error *err);
 
 /* Whether this process prints: with --mpi, rank 0 does so for all. */
-bool has_voice(const arguments *args);
+bool is_rank_zero(const arguments *args);
 
 /* Puts what opening had to say on stderr. */
 void mention_notes(const fsdp_checkpoint *checkpoint);
@@ -21,14 +21,14 @@ PRINTF_LIKE(2, 3) int trouble(const arguments *args, const char *format, ...);
 int job_failed(const arguments *args, const fsdp_error *err, const char *advice);
 
 /* Prints a finding as an item of an array. */
-void emit_finding(emitter *json, const fsdp_finding *finding);
+void emit_finding(const fsdp_finding *finding);
 
 /* Prints the report's problems, or its other findings, as an array. */
-void emit_findings(emitter *json, const char *key, const fsdp_report *report, bool problems);
+void emit_findings(const char *key, const fsdp_report *report, bool problems);
 
 /* Prints the members that all reports have, with the problems under `problems_key` unless that is
  * NULL. A NULL report is one of nothing. */
-void emit_report(emitter *json, const fsdp_report *report, const char *problems_key);
+void emit_report(const fsdp_report *report, const char *problems_key);
 
 /* Prints the messages of the problems, or of the other findings. */
 void say_findings(const fsdp_report *report, bool problems, const char *prefix);

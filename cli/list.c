@@ -7,38 +7,38 @@
 #include <time.h>
 #include <unistd.h>
 
-static void emit_saved(emitter *json, const fsdp_saved *saved, bool pruned)
+static void emit_saved(const fsdp_saved *saved, bool pruned)
 {
-    emit_open(json, NULL, '{', JSON_INLINE);
-    emit_string(json, "name", saved->name);
-    emit_string(json, "path", saved->path);
-    emit_string(json, "format", saved->format);
-    emit_bool(json, "complete", saved->condition == FSDP_COMPLETE);
-    emit_string(json, "condition", fsdp_condition_name(saved->condition));
-    emit_int_or_null(json, "step", saved->has_step, saved->step);
-    emit_int_or_null(json, "world_size", saved->world_size > 0, (int64_t)saved->world_size);
-    emit_uint(json, "bytes", saved->bytes);
-    emit_raw(json, "time_ns", "%" PRId64, saved->time_ns);
-    emit_bool(json, "has_optimizer", saved->has_optimizer);
-    emit_bool(json, "abandoned", saved->is_abandoned);
+    fsdp_json_open_inline(json, NULL, '{');
+    fsdp_json_put_string(json, "name", saved->name);
+    fsdp_json_put_string(json, "path", saved->path);
+    fsdp_json_put_string(json, "format", saved->format);
+    fsdp_json_put_bool(json, "complete", saved->condition == FSDP_COMPLETE);
+    fsdp_json_put_string(json, "condition", fsdp_condition_name(saved->condition));
+    emit_int_or_null("step", saved->has_step, saved->step);
+    emit_int_or_null("world_size", saved->world_size > 0, (int64_t)saved->world_size);
+    fsdp_json_put_size(json, "bytes", saved->bytes);
+    fsdp_json_put_int(json, "time_ns", saved->time_ns);
+    fsdp_json_put_bool(json, "has_optimizer", saved->has_optimizer);
+    fsdp_json_put_bool(json, "abandoned", saved->is_abandoned);
     if (pruned)
-        emit_bool(json, "removed", saved->removed);
-    emit_string(json, "note", saved->note);
-    emit_close(json, '}');
+        fsdp_json_put_bool(json, "removed", saved->removed);
+    fsdp_json_put_string(json, "note", saved->note);
+    fsdp_json_close(json, '}');
 }
 
-void emit_history(emitter *json, const fsdp_history *history, bool pruned)
+void emit_history(const fsdp_history *history, bool pruned)
 {
     const fsdp_saved *saved;
     fsdp_error err;
 
     if (fsdp_history_find_latest(&saved, history, &err) != FSDP_OK)
-        emit_string(json, "latest_error", err.message);
-    emit_string(json, "latest", saved ? saved->path : NULL);
-    emit_open(json, "checkpoints", '[', JSON_LINES);
+        fsdp_json_put_string(json, "latest_error", err.message);
+    fsdp_json_put_string(json, "latest", saved ? saved->path : NULL);
+    fsdp_json_open(json, "checkpoints", '[');
     for (size_t i = 0; (saved = fsdp_history_entry(history, i)); i++)
-        emit_saved(json, saved, pruned);
-    emit_close(json, ']');
+        emit_saved(saved, pruned);
+    fsdp_json_close(json, ']');
 }
 
 static char *show_time(int64_t time_ns)
@@ -116,7 +116,6 @@ static int run(const arguments *args)
     const fsdp_saved *latest = NULL;
     int status = EXIT_FINE;
     fsdp_history *history;
-    emitter json = {0};
     fsdp_error err;
 
     if (fsdp_list_checkpoints(&history, root, &err) != FSDP_OK)
@@ -126,9 +125,9 @@ static int run(const arguments *args)
     } else if (args->latest && !latest) {
         status = trouble(args, "%s holds no complete checkpoint", root);
     } else if (args->json) {
-        emit_open(&json, NULL, '{', JSON_LINES);
-        emit_history(&json, history, false);
-        emit_close(&json, '}');
+        fsdp_json_open(json, NULL, '{');
+        emit_history(history, false);
+        fsdp_json_close(json, '}');
     } else if (latest) {
         print_latest(history, latest);
     } else {

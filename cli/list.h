@@ -7,6 +7,6 @@
 #include <fsdp/retention.h>
 
 /* Prints the members "latest" and "checkpoints". With `pruned`, each says if it was removed. */
-void emit_history(emitter *json, const fsdp_history *history, bool pruned);
+void emit_history(const fsdp_history *history, bool pruned);
 
 #endif

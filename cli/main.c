@@ -1,3 +1,4 @@
+/* The fsdp-ckpt program: it picks a command by its first argument. */
 #include "options.h"
 #include "progress.h"
 #include "ranks.h"

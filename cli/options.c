@@ -119,7 +119,7 @@ typedef struct {
 
 #define FIELD(name) offsetof(arguments, name)
 #define FOR_WRITERS (FOR_MERGE | FOR_RESHARD)
-#define FOR_TEAMS (FOR_VERIFY | FOR_DIFF | FOR_RESHARD)
+#define FOR_MPI (FOR_VERIFY | FOR_DIFF | FOR_RESHARD)
 #define FOR_READERS (FOR_INSPECT | FOR_VERIFY | FOR_DIFF | FOR_WRITERS)
 
 /* clang-format off */
@@ -190,9 +190,9 @@ static const option options[] = {
      "budget for data buffers, such as 1G; the default is 64M"},
     {FOR_READERS, "--threads", "N", parse_count, FIELD(threads),
      "workers; the default is the CPUs we may use, one per 8M at most"},
-    {FOR_TEAMS, "--mpi", NULL, NULL, FIELD(mpi),
+    {FOR_MPI, "--mpi", NULL, NULL, FIELD(mpi),
      "divide the work among the ranks that mpirun or srun started"},
-    {FOR_TEAMS, "--timeout", "SECONDS", parse_count, FIELD(timeout),
+    {FOR_MPI, "--timeout", "SECONDS", parse_count, FIELD(timeout),
      "with --mpi: how long a rank may stand still; the default is 600"},
     {FOR_ALL, "--json", NULL, NULL, FIELD(json),
      "print one JSON document"},

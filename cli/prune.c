@@ -1,3 +1,4 @@
+/* The prune command. */
 #include "job.h"
 #include "list.h"
 #include "text.h"
@@ -23,7 +24,6 @@ static int run(const arguments *args)
     fsdp_prune_options options = {.size = sizeof options,
                                   .flags = args->dry_run ? FSDP_PRUNE_DRY_RUN : 0};
     fsdp_history *history;
-    emitter json = {0};
     fsdp_error err;
 
     if (args->keep == 0)
@@ -31,10 +31,10 @@ static int run(const arguments *args)
     if (fsdp_prune(&history, args->operands[0], args->keep, &options, &err) != FSDP_OK)
         return trouble(args, "%s", err.message);
     if (args->json) {
-        emit_open(&json, NULL, '{', JSON_LINES);
-        emit_bool(&json, "dry_run", args->dry_run);
-        emit_history(&json, history, true);
-        emit_close(&json, '}');
+        fsdp_json_open(json, NULL, '{');
+        fsdp_json_put_bool(json, "dry_run", args->dry_run);
+        emit_history(history, true);
+        fsdp_json_close(json, '}');
     } else {
         print_outcome(args, history);
     }

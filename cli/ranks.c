@@ -71,7 +71,7 @@ int run_as_rank(const command *cmd, arguments *args)
 {
     int status = join(args);
 
-    args->quiet |= !has_voice(args);
+    args->quiet |= !is_rank_zero(args);
     catch_interrupts();
     if (status == EXIT_FINE)
         status = cmd->run(args);

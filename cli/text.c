@@ -1,5 +1,7 @@
 #include "text.h"
 
+#include "util/utf8.h"
+
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -45,31 +47,6 @@ void extend(char **text, const char *format, ...)
     free(more);
 }
 
-size_t decode_utf8(uint32_t *code, const char *text, size_t size)
-{
-    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    const unsigned char *bytes = (const unsigned char *)text;
-    size_t length = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
-
-    *code = bytes[0];
-    if (bytes[0] < 0x80)
-        return 1;
-    if (bytes[0] < 0xc0 || bytes[0] > 0xf4 || length > size)
-        return 0;
-    *code &= 0x7fU >> length;
-    for (size_t i = 1; i < length; i++) {
-        if ((bytes[i] & 0xc0) != 0x80)
-            return 0;
-        *code = *code << 6 | (bytes[i] & 0x3fU);
-    }
-    return *code >= least[length] && *code <= 0x10ffff ? length : 0;
-}
-
-bool is_printable(uint32_t code)
-{
-    return code >= ' ' && !(code >= 0x7f && code < 0xa0) && !(code >= 0xd800 && code < 0xe000);
-}
-
 char *escaped(const char *text, size_t size)
 {
     char *out = must(malloc(4 * size + 1)), *at = out;
@@ -77,8 +54,8 @@ char *escaped(const char *text, size_t size)
     for (size_t i = 0, length; i < size; i += length) {
         uint32_t code;
 
-        length = decode_utf8(&code, text + i, size - i);
-        if (length == 0 || !is_printable(code)) {
+        length = fsdp_utf8_decode(&code, text + i, size - i);
+        if (length == 0 || !fsdp_is_printable(code)) {
             at += sprintf(at, "\\x%02x", (unsigned char)text[i]);
             length = 1;
         } else {

@@ -19,12 +19,6 @@ PRINTF_LIKE(2, 3) void extend(char **text, const char *format, ...);
 PRINTF_LIKE(1, 2) void say(const char *format, ...);
 PRINTF_LIKE(1, 2) void complain(const char *format, ...);
 
-/* Decodes one character, surrogates included, and returns its size; 0 if it is not UTF-8. */
-size_t decode_utf8(uint32_t *code, const char *text, size_t size);
-
-/* Whether it is neither a control character nor a surrogate. */
-bool is_printable(uint32_t code);
-
 /* By value: use it within the expression that makes it. */
 typedef struct {
     char text[64];

@@ -1,3 +1,4 @@
+/* The verify command. */
 #include "job.h"
 #include "progress.h"
 #include "text.h"
@@ -8,15 +9,14 @@
 static void print_report(const arguments *args, const fsdp_report *report)
 {
     const fsdp_summary *summary = fsdp_report_summary(report);
-    emitter json = {0};
     char *counts;
 
     if (args->json) {
-        emit_open(&json, NULL, '{', JSON_LINES);
-        emit_bool(&json, "ok", summary->problems == 0);
-        emit_fingerprint(&json, "fingerprint", summary->has_fingerprint, summary->fingerprint);
-        emit_report(&json, report, "problems");
-        emit_close(&json, '}');
+        fsdp_json_open(json, NULL, '{');
+        fsdp_json_put_bool(json, "ok", summary->problems == 0);
+        emit_fingerprint("fingerprint", summary->has_fingerprint, summary->fingerprint);
+        emit_report(report, "problems");
+        fsdp_json_close(json, '}');
         return;
     }
     counts = describe_counts(summary);
@@ -30,26 +30,24 @@ static void print_report(const arguments *args, const fsdp_report *report)
     free(counts);
 }
 
-/* Damage so bad that the checkpoint does not open is a verdict like any other. */
+/* Damage so bad that the checkpoint does not open is reported like any other. */
 static int print_unopened(const arguments *args, const fsdp_error *err)
 {
-    emitter json = {0};
-
-    if (!has_voice(args))
+    if (!is_rank_zero(args))
         return EXIT_FOUND;
     if (!args->json) {
         say("%s", err->message);
         say("%s: FAILED, with 1 problem", args->operands[0]);
         return EXIT_FOUND;
     }
-    emit_open(&json, NULL, '{', JSON_LINES);
-    emit_bool(&json, "ok", false);
-    emit_fingerprint(&json, "fingerprint", false, 0);
-    emit_report(&json, NULL, NULL);
-    emit_open(&json, "problems", '[', JSON_LINES);
-    emit_finding(&json, &(fsdp_finding){.type = FSDP_FOUND_DAMAGE, .message = err->message});
-    emit_close(&json, ']');
-    emit_close(&json, '}');
+    fsdp_json_open(json, NULL, '{');
+    fsdp_json_put_bool(json, "ok", false);
+    emit_fingerprint("fingerprint", false, 0);
+    emit_report(NULL, NULL);
+    fsdp_json_open(json, "problems", '[');
+    emit_finding(&(fsdp_finding){.type = FSDP_FOUND_DAMAGE, .message = err->message});
+    fsdp_json_close(json, ']');
+    fsdp_json_close(json, '}');
     return EXIT_FOUND;
 }
 
@@ -79,7 +77,7 @@ static int run(const arguments *args)
     fsdp_close(checkpoint);
     if (st != FSDP_OK)
         return st == FSDP_ERR_DAMAGED ? print_unopened(args, &err) : job_failed(args, &err, "");
-    if (has_voice(args))
+    if (is_rank_zero(args))
         print_report(args, report);
     sound = fsdp_report_summary(report)->problems == 0;
     fsdp_report_free(report);

@@ -1,4 +1,4 @@
-library_sources = []
+library_sources = files('../formats/common/unflatten/members.c')
 subdir('util')
 subdir('tensor')
 subdir('tree')

@@ -144,7 +144,7 @@ static fsdp_status refuse_unconfirmed(fsdp_node *container, fsdp_arena *arena,
     return st;
 }
 
-fsdp_status fsdp_h5_confirm_catalog(fsdp_source *source, const fsdp_token *fingerprint,
+fsdp_status fsdp_h5_confirm_catalog(fsdp_source *source, const fsdp_json *fingerprint,
                                     fsdp_error *err)
 {
     const fsdp_h5_reader *r = source->state;
@@ -158,7 +158,7 @@ fsdp_status fsdp_h5_confirm_catalog(fsdp_source *source, const fsdp_token *finge
     /* A reference that went astray to an equal tensor, and so made a tie, leaves one without a
      * name. */
     if (catalog->tensor_count != r->manifest.tensor_count ||
-        !fsdp_token_hex64(&recorded, fingerprint) ||
+        !fsdp_json_hex64(&recorded, fingerprint) ||
         !fsdp_catalog_fingerprint(&found, catalog, NULL) || found != recorded)
         return fsdp_damaged(err, "the fingerprint does not confirm its tensors");
     for (size_t i = 0; i < catalog->tensor_count; i++)

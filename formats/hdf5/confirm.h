@@ -11,7 +11,7 @@ fsdp_status fsdp_h5_read_confirmed(fsdp_source *source, fsdp_request *request, f
 /* For a catalog that was read from a damaged manifest: FSDP_ERR_DAMAGED unless the checkpoint's
  * fingerprint confirms its tensors' names, dtypes, shapes and fingerprints. Every other leaf
  * becomes unreadable, and all else that nothing confirms is forgotten. */
-fsdp_status fsdp_h5_confirm_catalog(fsdp_source *source, const fsdp_token *fingerprint,
+fsdp_status fsdp_h5_confirm_catalog(fsdp_source *source, const fsdp_json *fingerprint,
                                     fsdp_error *err);
 
 #endif

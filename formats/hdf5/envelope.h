@@ -3,15 +3,16 @@
 #ifndef FSDP_FORMATS_HDF5_ENVELOPE_H
 #define FSDP_FORMATS_HDF5_ENVELOPE_H
 
-#include "formats/hdf5/tokens.h"
 #include "storage/os.h"
+#include "tree/json.h"
 
 /* A file states the oldest version that reads it right. Version 2 has copies that differ. */
 #define FSDP_H5_FIRST_VERSION 1
 #define FSDP_H5_VERSION 2
 
-/* Puts the members that every envelope starts with into an empty buffer. Print the others next. */
-void fsdp_envelope_begin(fsdp_buf *out, const fsdp_save_id *id, size_t version, bool uses_zstd);
+/* Opens the object, in an empty buffer, with the members that every envelope starts with. */
+void fsdp_envelope_begin(fsdp_json_writer *w, const fsdp_save_id *id, size_t version,
+                         bool uses_zstd);
 
 /* Closes it, pads it with spaces to `size` unless that is 0, and fills in its CRC. */
 fsdp_status fsdp_envelope_end(fsdp_buf *out, size_t size, fsdp_error *err);
@@ -26,13 +27,9 @@ void fsdp_envelope_repair(char *text, size_t size);
 /* Checks the CRC and finds the save id, without parsing the rest. */
 fsdp_status fsdp_envelope_id(fsdp_save_id *id, const char *text, size_t size, fsdp_error *err);
 
-/* The same, and then parses it, and refuses a version or feature that we do not know. Free the
- * tokens after a failure too. */
-fsdp_status fsdp_envelope_parse(fsdp_tokens *out, fsdp_save_id *id, const char *text, size_t size,
-                                fsdp_error *err);
-
-/* The same without the CRC. */
-fsdp_status fsdp_envelope_parse_unchecked(fsdp_tokens *out, fsdp_save_id *id, const char *text,
-                                          size_t size, fsdp_error *err);
+/* Parses it without checking the CRC, and refuses a version or feature that we do not know. Free
+ * the document after a failure too. */
+fsdp_status fsdp_envelope_parse_unchecked(fsdp_json_document *out, fsdp_save_id *id,
+                                          const char *text, size_t size, fsdp_error *err);
 
 #endif

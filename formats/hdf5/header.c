@@ -1,7 +1,6 @@
 #include "formats/hdf5/header.h"
 
 #include "copy/format.h"
-#include "formats/hdf5/print.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -9,35 +8,30 @@
 /* A reader keeps everything before the table in memory. */
 #define MAX_TABLE_OFFSET FSDP_MIB
 
-static void print_extent(fsdp_buf *out, uint64_t offset, uint64_t size)
+static bool get_extent(uint64_t *offset, uint64_t *size, const fsdp_json *json)
 {
-    fsdp_print_dims(out, 2, (uint64_t[]){offset, size});
+    return fsdp_json_count(json) == 2 && fsdp_json_size(offset, fsdp_json_item(json, 0)) &&
+           fsdp_json_size(size, fsdp_json_item(json, 1));
 }
 
-static bool get_extent(uint64_t *offset, uint64_t *size, const fsdp_token *json)
+void fsdp_h5_record_print(fsdp_json_writer *w, const fsdp_h5_record *record)
 {
-    return fsdp_token_count(json) == 2 && fsdp_token_size(offset, fsdp_token_item(json, 0)) &&
-           fsdp_token_size(size, fsdp_token_item(json, 1));
+    fsdp_json_put_size(w, "size", record->size);
+    fsdp_json_put_dims(w, "table", 2, (uint64_t[]){record->table_offset, record->table_size});
+    fsdp_json_put_hex64(w, "table_crc64", record->table_crc);
+    fsdp_json_put_dims(w, "values", 2, (uint64_t[]){record->values_offset, record->values_size});
+    fsdp_json_put_size(w, "data_end", record->data_end);
+    fsdp_json_put_hex64(w, "frame_crc64", record->frame_crc);
 }
 
-void fsdp_h5_record_print(fsdp_buf *out, const fsdp_h5_record *record)
+bool fsdp_h5_record_from_json(fsdp_h5_record *out, const fsdp_json *json)
 {
-    fsdp_print_size(fsdp_print_key(out, "size"), record->size);
-    print_extent(fsdp_print_key(out, "table"), record->table_offset, record->table_size);
-    fsdp_print_hex64(fsdp_print_key(out, "table_crc64"), record->table_crc);
-    print_extent(fsdp_print_key(out, "values"), record->values_offset, record->values_size);
-    fsdp_print_size(fsdp_print_key(out, "data_end"), record->data_end);
-    fsdp_print_hex64(fsdp_print_key(out, "frame_crc64"), record->frame_crc);
-}
-
-bool fsdp_h5_record_from_json(fsdp_h5_record *out, const fsdp_token *json)
-{
-    return fsdp_token_size(&out->size, fsdp_token_member(json, "size")) &&
-           get_extent(&out->table_offset, &out->table_size, fsdp_token_member(json, "table")) &&
-           fsdp_token_hex64(&out->table_crc, fsdp_token_member(json, "table_crc64")) &&
-           get_extent(&out->values_offset, &out->values_size, fsdp_token_member(json, "values")) &&
-           fsdp_token_size(&out->data_end, fsdp_token_member(json, "data_end")) &&
-           fsdp_token_hex64(&out->frame_crc, fsdp_token_member(json, "frame_crc64")) &&
+    return fsdp_json_size(&out->size, fsdp_json_member(json, "size")) &&
+           get_extent(&out->table_offset, &out->table_size, fsdp_json_member(json, "table")) &&
+           fsdp_json_hex64(&out->table_crc, fsdp_json_member(json, "table_crc64")) &&
+           get_extent(&out->values_offset, &out->values_size, fsdp_json_member(json, "values")) &&
+           fsdp_json_size(&out->data_end, fsdp_json_member(json, "data_end")) &&
+           fsdp_json_hex64(&out->frame_crc, fsdp_json_member(json, "frame_crc64")) &&
            out->table_offset > FSDP_H5_HEADER_SIZE && out->table_offset <= MAX_TABLE_OFFSET &&
            fsdp_within(out->table_offset, out->table_size, out->values_offset) &&
            fsdp_within(out->values_offset, out->values_size, out->data_end) &&
@@ -55,42 +49,46 @@ fsdp_status fsdp_h5_check_size(uint64_t size, const char *what, fsdp_error *err)
 
 fsdp_status fsdp_h5_header_print(fsdp_buf *out, const fsdp_h5_header *header, fsdp_error *err)
 {
-    fsdp_envelope_begin(out, &header->save_id, FSDP_H5_FIRST_VERSION, false);
+    fsdp_json_writer *w = &(fsdp_json_writer){.out = out};
+
+    fsdp_envelope_begin(w, &header->save_id, FSDP_H5_FIRST_VERSION, false);
     if (header->is_full) {
-        fsdp_print_raw(fsdp_print_key(out, "file"), "{");
-        fsdp_h5_record_print(out, &header->record);
-        fsdp_buf_text(out, "}");
-        fsdp_print_size(fsdp_print_key(out, "manifest"), header->manifest_offset);
+        fsdp_json_open(w, "file", '{');
+        fsdp_h5_record_print(w, &header->record);
+        fsdp_json_close(w, '}');
+        fsdp_json_put_size(w, "manifest", header->manifest_offset);
     } else {
-        fsdp_print_size(fsdp_print_key(out, "shard"), header->shard);
-        fsdp_print_size(fsdp_print_key(out, "world_size"), header->world_size);
+        fsdp_json_put_size(w, "shard", header->shard);
+        fsdp_json_put_size(w, "world_size", header->world_size);
     }
     return fsdp_envelope_end(out, FSDP_H5_HEADER_SIZE, err);
 }
 
-static bool get_members(fsdp_h5_header *out, const fsdp_token *json)
+static bool get_members(fsdp_h5_header *out, const fsdp_json *json)
 {
-    out->is_full = fsdp_token_member(json, "manifest") != NULL;
+    out->is_full = fsdp_json_member(json, "manifest") != NULL;
     if (!out->is_full)
-        return fsdp_token_size(&out->shard, fsdp_token_member(json, "shard")) &&
-               fsdp_token_size(&out->world_size, fsdp_token_member(json, "world_size"));
-    return fsdp_h5_record_from_json(&out->record, fsdp_token_member(json, "file")) &&
-           fsdp_token_size(&out->manifest_offset, fsdp_token_member(json, "manifest")) &&
+        return fsdp_json_size(&out->shard, fsdp_json_member(json, "shard")) &&
+               fsdp_json_size(&out->world_size, fsdp_json_member(json, "world_size"));
+    return fsdp_h5_record_from_json(&out->record, fsdp_json_member(json, "file")) &&
+           fsdp_json_size(&out->manifest_offset, fsdp_json_member(json, "manifest")) &&
            out->manifest_offset <= out->record.data_end;
 }
 
 fsdp_status fsdp_h5_header_parse(fsdp_h5_header *out, const char *text, fsdp_error *err)
 {
-    fsdp_tokens json;
+    fsdp_json_document json = {0};
     fsdp_status st;
 
     *out = (fsdp_h5_header){.world_size = 1};
-    st = fsdp_envelope_parse(&json, &out->save_id, text, FSDP_H5_HEADER_SIZE, err);
+    st = fsdp_envelope_id(&out->save_id, text, FSDP_H5_HEADER_SIZE, err);
+    if (st == FSDP_OK)
+        st = fsdp_envelope_parse_unchecked(&json, &out->save_id, text, FSDP_H5_HEADER_SIZE, err);
     if (st == FSDP_OK && !get_members(out, json.root))
         st = fsdp_damaged(err, "it is malformed");
     if (st != FSDP_OK)
         fsdp_error_prefix(err, "header");
-    fsdp_tokens_free(&json);
+    fsdp_json_free(&json);
     return st;
 }
 

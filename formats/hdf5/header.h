@@ -24,11 +24,11 @@ typedef struct fsdp_h5_record {
     uint64_t frame_crc;
 } fsdp_h5_record;
 
-/* As members of the object that is open in `out`. */
-void fsdp_h5_record_print(fsdp_buf *out, const fsdp_h5_record *record);
+/* As members of the object that is open. */
+void fsdp_h5_record_print(fsdp_json_writer *w, const fsdp_h5_record *record);
 
 /* False unless all is there and the parts lie in order within the file. */
-bool fsdp_h5_record_from_json(fsdp_h5_record *out, const fsdp_token *json);
+bool fsdp_h5_record_from_json(fsdp_h5_record *out, const fsdp_json *json);
 
 /* The manifest and the frame are read whole, so writers and readers hold them to one limit. */
 fsdp_status fsdp_h5_check_size(uint64_t size, const char *what, fsdp_error *err);

@@ -8,7 +8,7 @@ const char *const fsdp_h5_placements[] = {[FSDP_SHARDED] = "sharded",
                                           [FSDP_UNRECORDED] = "unrecorded"};
 
 typedef struct {
-    const fsdp_token *pieces;
+    const fsdp_json *pieces;
     const fsdp_layout *parsed; /* once a tensor has used it */
 } listed_layout;
 
@@ -30,29 +30,29 @@ static fsdp_status malformed(const char *member, fsdp_error *err)
     return fsdp_damaged(err, "'%s' is missing or malformed", member);
 }
 
-static bool add_piece(fsdp_buf *records, const reader *r, size_t ndim, const fsdp_token *piece)
+static bool add_piece(fsdp_buf *records, const reader *r, size_t ndim, const fsdp_json *piece)
 {
     fsdp_box box;
     uint64_t shard;
 
-    if (!fsdp_token_size(&shard, fsdp_token_item(piece, 0)) || shard >= r->catalog->world_size ||
-        !fsdp_token_dims(box.offset, &box.ndim, fsdp_token_item(piece, 1)) || box.ndim != ndim ||
-        !fsdp_token_dims(box.extent, &box.ndim, fsdp_token_item(piece, 2)) || box.ndim != ndim)
+    if (!fsdp_json_size(&shard, fsdp_json_item(piece, 0)) || shard >= r->catalog->world_size ||
+        !fsdp_json_dims(box.offset, &box.ndim, fsdp_json_item(piece, 1)) || box.ndim != ndim ||
+        !fsdp_json_dims(box.extent, &box.ndim, fsdp_json_item(piece, 2)) || box.ndim != ndim)
         return false;
     fsdp_layout_add(records, shard, &box);
     return true;
 }
 
 static fsdp_status parse_layout(const fsdp_layout **out, const reader *r,
-                                const fsdp_tensor_info *info, const fsdp_token *pieces,
+                                const fsdp_tensor_info *info, const fsdp_json *pieces,
                                 fsdp_error *err)
 {
-    const fsdp_token *piece = fsdp_token_item(pieces, 0);
+    const fsdp_json *piece = fsdp_json_item(pieces, 0);
     fsdp_status st = FSDP_OK;
     fsdp_buf records = {0};
 
-    for (size_t i = 0; st == FSDP_OK && i < fsdp_token_count(pieces);
-         i++, piece = fsdp_token_next(piece))
+    for (size_t i = 0; st == FSDP_OK && i < fsdp_json_count(pieces);
+         i++, piece = fsdp_json_next(piece))
         if (!add_piece(&records, r, info->ndim, piece))
             st = malformed("layouts", err);
     if (st == FSDP_OK)
@@ -61,7 +61,7 @@ static fsdp_status parse_layout(const fsdp_layout **out, const reader *r,
     return st == FSDP_OK ? fsdp_layout_check_tiling(*out, err) : st;
 }
 
-static fsdp_status read_layout(fsdp_tensor *tensor, const reader *r, const fsdp_token *json,
+static fsdp_status read_layout(fsdp_tensor *tensor, const reader *r, const fsdp_json *json,
                                fsdp_error *err)
 {
     const fsdp_tensor_info *info = &tensor->info;
@@ -69,7 +69,7 @@ static fsdp_status read_layout(fsdp_tensor *tensor, const reader *r, const fsdp_
     listed_layout *listed;
     uint64_t number;
 
-    if (!fsdp_token_size(&number, json) || number >= r->layout_count)
+    if (!fsdp_json_size(&number, json) || number >= r->layout_count)
         return malformed("layout", err);
     listed = &r->layouts[number];
     if (!listed->parsed)
@@ -83,13 +83,13 @@ static fsdp_status read_layout(fsdp_tensor *tensor, const reader *r, const fsdp_
     return FSDP_OK;
 }
 
-static fsdp_status read_unit(fsdp_tensor_info *info, const reader *r, const fsdp_token *flat,
+static fsdp_status read_unit(fsdp_tensor_info *info, const reader *r, const fsdp_json *flat,
                              fsdp_error *err)
 {
     uint64_t number;
 
-    if (!fsdp_token_size(&number, fsdp_token_item(flat, 0)) || number >= r->unit_count ||
-        !r->units[number].name || !fsdp_token_size(&info->unit_offset, fsdp_token_item(flat, 1)) ||
+    if (!fsdp_json_size(&number, fsdp_json_item(flat, 0)) || number >= r->unit_count ||
+        !r->units[number].name || !fsdp_json_size(&info->unit_offset, fsdp_json_item(flat, 1)) ||
         !fsdp_within(info->unit_offset, info->elements, r->units[number].size))
         return malformed("flat", err);
     info->unit = r->units[number].name;
@@ -97,13 +97,12 @@ static fsdp_status read_unit(fsdp_tensor_info *info, const reader *r, const fsdp
     return FSDP_OK;
 }
 
-static fsdp_status read_tensor(fsdp_tensor **out, reader *r, const fsdp_token *json,
-                               fsdp_error *err)
+static fsdp_status read_tensor(fsdp_tensor **out, reader *r, const fsdp_json *json, fsdp_error *err)
 {
     fsdp_dtype dtype =
-        fsdp_dtype_from_name(fsdp_token_string(&r->word, fsdp_token_member(json, "dtype")));
-    const fsdp_token *placement = fsdp_token_member(json, "placement");
-    const fsdp_token *flat = fsdp_token_member(json, "flat");
+        fsdp_dtype_from_name(fsdp_json_string(&r->word, fsdp_json_member(json, "dtype")));
+    const fsdp_json *placement = fsdp_json_member(json, "placement");
+    const fsdp_json *flat = fsdp_json_member(json, "flat");
     uint64_t shape[FSDP_MAX_DIMS];
     fsdp_tensor_info *info;
     fsdp_status st;
@@ -112,49 +111,49 @@ static fsdp_status read_tensor(fsdp_tensor **out, reader *r, const fsdp_token *j
     if (r->word.failed)
         return fsdp_fail_memory(err);
     /* fsdp_tensor_new() names the limit on dimensions. */
-    if (!fsdp_token_dims(shape, &ndim, fsdp_token_member(json, "shape")) && ndim <= FSDP_MAX_DIMS)
+    if (!fsdp_json_dims(shape, &ndim, fsdp_json_member(json, "shape")) && ndim <= FSDP_MAX_DIMS)
         return malformed("shape", err);
     st = fsdp_tensor_new(out, &r->catalog->arena, dtype, ndim, shape, err);
     if (st != FSDP_OK)
         return st;
     info = &(*out)->info;
     info->placement = FSDP_SHARDED;
-    while (!fsdp_token_says(placement, fsdp_h5_placements[info->placement]))
+    while (!fsdp_json_equals(placement, fsdp_h5_placements[info->placement]))
         if (++info->placement == FSDP_COUNT_OF(fsdp_h5_placements))
             return malformed("placement", err);
-    info->has_crc64 = fsdp_token_hex64(&info->crc64, fsdp_token_member(json, "crc64"));
+    info->has_crc64 = fsdp_json_hex64(&info->crc64, fsdp_json_member(json, "crc64"));
     if (!info->has_crc64)
         return malformed("crc64", err);
-    st = read_layout(*out, r, fsdp_token_member(json, "layout"), err);
+    st = read_layout(*out, r, fsdp_json_member(json, "layout"), err);
     return st == FSDP_OK && flat ? read_unit(info, r, flat, err) : st;
 }
 
-static fsdp_status list_layouts(reader *r, const fsdp_token *list, fsdp_error *err)
+static fsdp_status list_layouts(reader *r, const fsdp_json *list, fsdp_error *err)
 {
-    const fsdp_token *pieces = fsdp_token_item(list, 0);
+    const fsdp_json *pieces = fsdp_json_item(list, 0);
 
-    r->layout_count = fsdp_token_count(list);
+    r->layout_count = fsdp_json_count(list);
     r->layouts = fsdp_arena_alloc(&r->catalog->arena, r->layout_count, sizeof *r->layouts);
     if (!r->layouts)
         return fsdp_fail_memory(err);
-    for (size_t i = 0; i < r->layout_count; i++, pieces = fsdp_token_next(pieces))
+    for (size_t i = 0; i < r->layout_count; i++, pieces = fsdp_json_next(pieces))
         r->layouts[i].pieces = pieces;
     return FSDP_OK;
 }
 
-static fsdp_status list_units(reader *r, const fsdp_token *list, fsdp_error *err)
+static fsdp_status list_units(reader *r, const fsdp_json *list, fsdp_error *err)
 {
-    const fsdp_token *unit = fsdp_token_item(list, 0);
+    const fsdp_json *unit = fsdp_json_item(list, 0);
 
-    r->unit_count = fsdp_token_count(list);
+    r->unit_count = fsdp_json_count(list);
     r->units = fsdp_arena_alloc(&r->catalog->arena, r->unit_count, sizeof *r->units);
     if (!r->units)
         return fsdp_fail_memory(err);
-    for (size_t i = 0; i < r->unit_count; i++, unit = fsdp_token_next(unit)) {
-        const fsdp_token *name = fsdp_token_member(unit, "name");
+    for (size_t i = 0; i < r->unit_count; i++, unit = fsdp_json_next(unit)) {
+        const fsdp_json *name = fsdp_json_member(unit, "name");
 
-        if (!fsdp_token_is(name, FSDP_TOKEN_STRING) ||
-            !fsdp_token_size(&r->units[i].size, fsdp_token_member(unit, "size")))
+        if (!fsdp_json_is(name, FSDP_JSON_STRING) ||
+            !fsdp_json_size(&r->units[i].size, fsdp_json_member(unit, "size")))
             continue;
         r->units[i].name = fsdp_arena_copy(&r->catalog->arena, name->text, name->size);
         if (!r->units[i].name)
@@ -163,23 +162,23 @@ static fsdp_status list_units(reader *r, const fsdp_token *list, fsdp_error *err
     return FSDP_OK;
 }
 
-static fsdp_status read_tensors(fsdp_h5_manifest *out, reader *r, const fsdp_token *list,
+static fsdp_status read_tensors(fsdp_h5_manifest *out, reader *r, const fsdp_json *list,
                                 fsdp_error *err)
 {
-    const fsdp_token *entry = fsdp_token_item(list, 0);
+    const fsdp_json *entry = fsdp_json_item(list, 0);
     fsdp_arena *arena = &r->catalog->arena;
 
-    out->tensor_count = fsdp_token_count(list);
+    out->tensor_count = fsdp_json_count(list);
     out->tensors = fsdp_arena_alloc(arena, out->tensor_count, sizeof(fsdp_tensor *));
     out->stored = fsdp_arena_alloc(arena, out->tensor_count, sizeof *out->stored);
     if (!out->tensors || !out->stored)
         return fsdp_fail_memory(err);
-    for (size_t i = 0; i < out->tensor_count; i++, entry = fsdp_token_next(entry)) {
-        const fsdp_token *name = fsdp_token_member(entry, "dataset");
+    for (size_t i = 0; i < out->tensor_count; i++, entry = fsdp_json_next(entry)) {
+        const fsdp_json *name = fsdp_json_member(entry, "dataset");
         const char *dataset;
         fsdp_status st;
 
-        if (!fsdp_token_is(name, FSDP_TOKEN_STRING) || memchr(name->text, '/', name->size))
+        if (!fsdp_json_is(name, FSDP_JSON_STRING) || memchr(name->text, '/', name->size))
             return malformed("dataset", err);
         dataset = fsdp_arena_copy(arena, name->text, name->size);
         if (!dataset)
@@ -195,80 +194,55 @@ static fsdp_status read_tensors(fsdp_h5_manifest *out, reader *r, const fsdp_tok
     return FSDP_OK;
 }
 
-static fsdp_status read_metadata(fsdp_catalog *catalog, const fsdp_token *object, fsdp_error *err)
-{
-    fsdp_arena *arena = &catalog->arena;
-    fsdp_status st = fsdp_node_made(&catalog->metadata, fsdp_node_new(arena, FSDP_NODE_DICT), err);
-
-    if (object->type != FSDP_TOKEN_OBJECT)
-        return malformed("metadata", err);
-    for (const fsdp_token *at = object + 1; st == FSDP_OK && at < fsdp_token_next(object);
-         at += 2) {
-        fsdp_node *key = fsdp_node_new_text(arena, FSDP_NODE_STRING, at->text, at->size);
-
-        if (at[1].type != FSDP_TOKEN_STRING || memchr(at->text, '\0', at->size) ||
-            (key && fsdp_dict_get(catalog->metadata, key)))
-            return malformed("metadata", err);
-        if (!fsdp_node_add(arena, catalog->metadata, key,
-                           fsdp_node_new_text(arena, FSDP_NODE_STRING, at[1].text, at[1].size)))
-            st = fsdp_fail_memory(err);
-    }
-    return st;
-}
-
-static fsdp_status read_shards(fsdp_h5_manifest *out, fsdp_catalog *catalog, const fsdp_token *json,
+static fsdp_status read_shards(fsdp_h5_manifest *out, fsdp_catalog *catalog, const fsdp_json *json,
                                fsdp_error *err)
 {
-    const fsdp_token *shards = fsdp_token_member(json, "shards");
-    const fsdp_token *shard = fsdp_token_item(shards, 0);
+    const fsdp_json *shards = fsdp_json_member(json, "shards");
+    const fsdp_json *shard = fsdp_json_item(shards, 0);
     bool is_full = catalog->kind == FSDP_KIND_FULL;
 
-    if (!fsdp_token_size(&catalog->world_size, fsdp_token_member(json, "world_size")))
+    if (!fsdp_json_size(&catalog->world_size, fsdp_json_member(json, "world_size")))
         return malformed("world_size", err);
     if (catalog->world_size > FSDP_MAX_FILES)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "it has %zu shards; the limit is %zu",
                          catalog->world_size, FSDP_MAX_FILES);
-    if (catalog->world_size == 0 || catalog->world_size != (is_full ? 1 : fsdp_token_count(shards)))
+    if (catalog->world_size == 0 || catalog->world_size != (is_full ? 1 : fsdp_json_count(shards)))
         return malformed("world_size", err);
     out->records = fsdp_arena_alloc(&catalog->arena, catalog->world_size, sizeof *out->records);
     if (!out->records)
         return fsdp_fail_memory(err);
-    for (size_t i = 0; !is_full && i < catalog->world_size; i++, shard = fsdp_token_next(shard))
+    for (size_t i = 0; !is_full && i < catalog->world_size; i++, shard = fsdp_json_next(shard))
         if (!fsdp_h5_record_from_json(&out->records[i], shard))
             return malformed("shards", err);
     return FSDP_OK;
 }
 
 fsdp_status fsdp_h5_manifest_read(fsdp_h5_manifest *out, fsdp_catalog *catalog,
-                                  const fsdp_token *json, fsdp_error *err)
+                                  const fsdp_json *json, fsdp_error *err)
 {
-    const fsdp_token *metadata = fsdp_token_member(json, "metadata");
-    const fsdp_token *step = fsdp_token_member(json, "step");
-    const fsdp_token *time = fsdp_token_member(json, "commit_time_ns");
+    const fsdp_json *metadata = fsdp_json_member(json, "metadata");
+    const fsdp_json *step = fsdp_json_member(json, "step");
+    const fsdp_json *time = fsdp_json_member(json, "commit_time_ns");
     reader r = {.catalog = catalog};
     fsdp_status st;
 
     catalog->kind = FSDP_KIND_SHARDED;
-    while (!fsdp_token_says(fsdp_token_member(json, "kind"), fsdp_kind_name(catalog->kind)))
+    while (!fsdp_json_equals(fsdp_json_member(json, "kind"), fsdp_kind_name(catalog->kind)))
         if (!fsdp_kind_name(++catalog->kind))
             return malformed("kind", err);
-    if (fsdp_token_is(step, FSDP_TOKEN_REPEATED))
-        return malformed("step", err);
-    if (fsdp_token_is(time, FSDP_TOKEN_REPEATED))
-        return malformed("commit_time_ns", err);
-    catalog->has_step = fsdp_token_is(step, FSDP_TOKEN_INTEGER);
+    catalog->has_step = fsdp_json_is(step, FSDP_JSON_INTEGER);
     catalog->step = catalog->has_step ? step->integer : 0;
-    catalog->commit_time_ns = fsdp_token_is(time, FSDP_TOKEN_INTEGER) ? time->integer : 0;
-    catalog->is_trainers = fsdp_token_says(fsdp_token_member(json, "origin"), "trainer");
+    catalog->commit_time_ns = fsdp_json_is(time, FSDP_JSON_INTEGER) ? time->integer : 0;
+    catalog->is_trainers = fsdp_json_equals(fsdp_json_member(json, "origin"), "trainer");
     st = read_shards(out, catalog, json, err);
     if (st == FSDP_OK && metadata)
-        st = read_metadata(catalog, metadata, err);
+        st = fsdp_metadata_from_json(&catalog->metadata, &catalog->arena, metadata, err);
     if (st == FSDP_OK)
-        st = list_layouts(&r, fsdp_token_member(json, "layouts"), err);
+        st = list_layouts(&r, fsdp_json_member(json, "layouts"), err);
     if (st == FSDP_OK)
-        st = list_units(&r, fsdp_token_member(json, "units"), err);
+        st = list_units(&r, fsdp_json_member(json, "units"), err);
     if (st == FSDP_OK)
-        st = read_tensors(out, &r, fsdp_token_member(json, "tensors"), err);
+        st = read_tensors(out, &r, fsdp_json_member(json, "tensors"), err);
     fsdp_buf_free(&r.word);
     return st;
 }

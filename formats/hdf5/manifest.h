@@ -31,6 +31,6 @@ typedef struct fsdp_h5_manifest {
 
 /* Fills all of the catalog but its tree and save id. */
 fsdp_status fsdp_h5_manifest_read(fsdp_h5_manifest *out, fsdp_catalog *catalog,
-                                  const fsdp_token *json, fsdp_error *err);
+                                  const fsdp_json *json, fsdp_error *err);
 
 #endif

@@ -1,7 +1,7 @@
 #include "formats/hdf5/names.h"
 
 #include "tree/intern.h"
-#include "tree/json.h"
+#include "util/json.h"
 
 #include <string.h>
 

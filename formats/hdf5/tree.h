@@ -4,6 +4,7 @@
 #define FSDP_FORMATS_HDF5_TREE_H
 
 #include "formats/hdf5/tokens.h"
+#include "tree/json.h"
 
 /* Tensors become their ids. */
 void fsdp_h5_tree_print(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node);
@@ -26,6 +27,6 @@ typedef struct fsdp_h5_tree_reader {
 
 /* A leaf whose bytes in the heap are damaged becomes an unreadable node. */
 fsdp_status fsdp_h5_tree_from_json(fsdp_node **out, const fsdp_h5_tree_reader *reader,
-                                   const fsdp_token *json, fsdp_error *err);
+                                   const fsdp_json *json, fsdp_error *err);
 
 #endif

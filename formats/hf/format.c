@@ -16,7 +16,7 @@
 #define MAX_JSON_SIZE (256 * FSDP_MIB)
 
 /* The first that is there counts, as in from_pretrained(). */
-static const char *const entrances[] = {
+static const char *const main_files[] = {
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -29,16 +29,16 @@ static const char *const entrances[] = {
     "adapter_model.bin",
 };
 
-static const char *find_entrance(const fsdp_probe *probe)
+static const char *find_main_file(const fsdp_probe *probe)
 {
-    for (size_t i = 0; i < FSDP_COUNT_OF(entrances); i++)
-        if (fsdp_probe_has(probe, entrances[i]))
-            return entrances[i];
+    for (size_t i = 0; i < FSDP_COUNT_OF(main_files); i++)
+        if (fsdp_probe_has(probe, main_files[i]))
+            return main_files[i];
     return NULL;
 }
 
 /* The index that numbered files should have. */
-static const char *index_wanted(const fsdp_probe *probe)
+static const char *expected_index(const fsdp_probe *probe)
 {
     if (fsdp_probe_has(probe, "model-*-of-*.safetensors"))
         return "model.safetensors.index.json";
@@ -48,27 +48,31 @@ static const char *index_wanted(const fsdp_probe *probe)
 
 static bool recognise(const fsdp_probe *probe)
 {
-    return find_entrance(probe) || index_wanted(probe);
+    return find_main_file(probe) || expected_index(probe);
 }
 
-static fsdp_status parse_map(json_t **map, json_t **json, const char *text, size_t size,
+/* Sets `out` to a dict from each tensor's name to its file's. */
+static fsdp_status parse_map(fsdp_node **out, fsdp_arena *arena, const char *text, size_t size,
                              fsdp_error *err)
 {
-    fsdp_status st = fsdp_json_parse(json, text, size, err);
+    fsdp_node *index = NULL;
+    fsdp_status st = fsdp_node_parse_json(&index, arena, text, size, err);
 
-    *map = json_object_get(*json, "weight_map");
-    return st == FSDP_OK && !json_is_object(*map) ? fsdp_damaged(err, "it has no weight_map") : st;
+    *out = fsdp_dict_find(index, "weight_map");
+    if (st == FSDP_OK && fsdp_node_type_of(*out) != FSDP_NODE_DICT)
+        return fsdp_damaged(err, "it has no weight_map");
+    return st;
 }
 
-static fsdp_status collect_files(fsdp_buf *names, json_t *map, fsdp_error *err)
+static fsdp_status list_files(fsdp_buf *names, const fsdp_node *map, fsdp_error *err)
 {
-    for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
-        const json_t *file = json_object_iter_value(at);
-        const char *name = json_string_value(file);
+    for (size_t i = 0; i < fsdp_node_count(map); i++) {
+        size_t size;
+        const char *name = fsdp_node_bytes(&size, map->items.values[i]);
 
         if (!name)
-            return fsdp_damaged(err, "it names no file for '%s'", json_object_iter_key(at));
-        if (!fsdp_path_stays_inside(name, json_string_length(file)))
+            return fsdp_damaged(err, "it names no file for '%s'", map->items.keys[i]->text.data);
+        if (!fsdp_path_stays_inside(name, size))
             return fsdp_damaged(err, "it names the file '%s', outside its directory", name);
         fsdp_buf_add(names, &name, sizeof name);
     }
@@ -81,15 +85,16 @@ static fsdp_status list_indexed(fsdp_buf *out, const char *directory, const char
 {
     fsdp_buf text = {0}, list = {0};
     fsdp_status st = fsdp_os_read_file(&text, index_path, MAX_JSON_SIZE, err);
-    json_t *json = NULL, *map = NULL;
+    fsdp_arena scratch = {0};
+    fsdp_node *map = NULL;
     const char **names;
 
     if (st == FSDP_OK)
         st = fsdp_refuse_pointer(index_path, text.data, text.size, err);
     if (st == FSDP_OK) {
-        st = parse_map(&map, &json, fsdp_buf_string(&text), text.size, err);
+        st = parse_map(&map, &scratch, fsdp_buf_string(&text), text.size, err);
         if (st == FSDP_OK)
-            st = collect_files(&list, map, err);
+            st = list_files(&list, map, err);
         if (st != FSDP_OK)
             fsdp_error_prefix(err, "%s", index_path);
     }
@@ -98,7 +103,7 @@ static fsdp_status list_indexed(fsdp_buf *out, const char *directory, const char
     for (size_t i = 0; st == FSDP_OK && i < list.size / sizeof *names; i++)
         if (i == 0 || strcmp(names[i], names[i - 1]) != 0)
             st = fsdp_listing_add(out, directory, names[i], err);
-    json_decref(json);
+    fsdp_arena_free(&scratch);
     fsdp_buf_free(&text);
     fsdp_buf_free(&list);
     return st == FSDP_OK ? fsdp_buf_check(out, err) : st;
@@ -106,23 +111,23 @@ static fsdp_status list_indexed(fsdp_buf *out, const char *directory, const char
 
 static fsdp_status read_index(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
-    const char *entrance = find_entrance(probe);
+    const char *main_file = find_main_file(probe);
     fsdp_buf path = {0};
     fsdp_status st;
 
-    fsdp_path_join(&path, probe->path, entrance ? entrance : index_wanted(probe));
+    fsdp_path_join(&path, probe->path, main_file ? main_file : expected_index(probe));
     if (path.failed) {
         st = fsdp_fail_memory(err);
-    } else if (!entrance) {
+    } else if (!main_file) {
         st = fsdp_damaged(err,
                           "%s is missing, so the Hugging Face model may be incomplete; each of its "
                           "files can still be read by its own path",
                           path.data);
-    } else if (fsdp_ends_with(entrance, ".json")) {
+    } else if (fsdp_ends_with(main_file, ".json")) {
         st = list_indexed(out, probe->path, path.data, err);
     } else {
         fsdp_buf_sized(out, "", 0);
-        st = fsdp_listing_add(out, probe->path, entrance, err);
+        st = fsdp_listing_add(out, probe->path, main_file, err);
     }
     fsdp_buf_free(&path);
     return st;
@@ -217,7 +222,8 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     fsdp_cursor in = fsdp_cursor_over(index->data, index->size);
     fsdp_node by_file = {.type = FSDP_NODE_DICT};
     fsdp_catalog *catalog = &source->catalog;
-    json_t *json = NULL, *map = NULL;
+    fsdp_arena scratch = {0};
+    fsdp_node *map = NULL;
     size_t size = 0, file;
     const char *text = fsdp_take_sized(&size, &in);
     fsdp_status st = fsdp_storages_init(source, err);
@@ -227,27 +233,20 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
     if (st == FSDP_OK && size > 0) {
         source->caveat = "a Hugging Face index has no checksum and no save id: whether all files "
                          "come from one save was not checked";
-        st = parse_map(&map, &json, text, size, err);
+        st = parse_map(&map, &scratch, text, size, err);
     }
     if (st == FSDP_OK)
         st = fsdp_node_made(&catalog->root, fsdp_node_new(&catalog->arena, FSDP_NODE_DICT), err);
     if (st == FSDP_OK)
         st = read_files(&by_file, source, &in, map != NULL, err);
-    for (void *at = json_object_iter(map); st == FSDP_OK && at;
-         at = json_object_iter_next(map, at)) {
-        const json_t *name = json_object_iter_value(at);
-        fsdp_node key = {
-            .type = FSDP_NODE_STRING,
-            .text = {.data = json_string_value(name), .size = json_string_length(name)}};
-
-        st = key.text.data && fsdp_dict_position(&file, &by_file, &key)
-                 ? add_mapped(source, json_object_iter_key(at), by_file.items.values[file], file,
-                              err)
+    for (size_t i = 0; st == FSDP_OK && i < fsdp_node_count(map); i++)
+        st = fsdp_dict_position(&file, &by_file, map->items.values[i])
+                 ? add_mapped(source, map->items.keys[i]->text.data, by_file.items.values[file],
+                              file, err)
                  : fsdp_damaged(err, "the index is garbled");
-    }
     for (size_t i = 0; st == FSDP_OK && i < by_file.items.count; i++)
         st = add_unmapped(catalog, by_file.items.values[i], err);
-    json_decref(json);
+    fsdp_arena_free(&scratch);
     return st == FSDP_OK ? fsdp_pieces_tie(catalog->root, err) : st;
 }
 

@@ -11,7 +11,7 @@
 typedef struct {
     fsdp_st_writer st;
     fsdp_target target;
-    fsdp_hf_output staging;
+    fsdp_hf_output output;
 } writer;
 
 static fsdp_status copy_assets(writer *w, fsdp_error *err)
@@ -22,7 +22,7 @@ static fsdp_status copy_assets(writer *w, fsdp_error *err)
     for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(&assets.names, name));) {
         size_t file = fsdp_files_count(w->st.files);
 
-        st = fsdp_hf_stage(&w->staging, w->st.files, name, err);
+        st = fsdp_hf_stage(&w->output, w->st.files, name, err);
         if (st == FSDP_OK)
             st = fsdp_hf_copy_asset(w->st.files, file, &assets, name, &w->target, err);
     }
@@ -39,7 +39,7 @@ static fsdp_status plan(writer *w, fsdp_error *err)
         char name[80];
 
         snprintf(name, sizeof name, "model-%05zu-of-%05zu.safetensors", i + 1, w->st.file_count);
-        st = fsdp_hf_stage(&w->staging, w->st.files, name, err);
+        st = fsdp_hf_stage(&w->output, w->st.files, name, err);
     }
     if (st == FSDP_OK)
         st = copy_assets(w, err);
@@ -49,45 +49,39 @@ static fsdp_status plan(writer *w, fsdp_error *err)
 static fsdp_status print_index(fsdp_buf *out, const writer *w, fsdp_error *err)
 {
     const fsdp_catalog *catalog = w->target.catalog;
-    json_t *map = json_object(), *index;
+    fsdp_json_writer json = {.out = out, .is_pretty = true};
     uint64_t total = 0;
-    char *text;
 
-    for (size_t i = 0; i < catalog->entry_count; i++) {
-        const fsdp_tensor *tensor = fsdp_st_kept_tensor(&catalog->entries[i]);
-
-        if (!tensor)
-            continue;
-        total += tensor->info.bytes;
-        map =
-            fsdp_json_set(map, catalog->entries[i].leaf.name,
-                          json_string(fsdp_interned_text(&w->staging.names, w->st.places[i].file)));
-    }
-    index = json_pack("{s{sI}}", "metadata", "total_size", (json_int_t)total);
-    index = fsdp_json_set(index, "weight_map", map);
-    text = json_dumps(index, JSON_INDENT(2));
-    json_decref(index);
-    if (!text)
-        return fsdp_fail_memory(err);
-    fsdp_buf_printf(out, "%s\n", text);
-    free(text);
+    for (size_t i = 0; i < w->st.sink.item_count; i++)
+        total += w->st.sink.items[i].tensor->info.bytes;
+    fsdp_json_open(&json, NULL, '{');
+    fsdp_json_open(&json, "metadata", '{');
+    fsdp_json_put_size(&json, "total_size", total);
+    fsdp_json_close(&json, '}');
+    fsdp_json_open(&json, "weight_map", '{');
+    for (size_t i = 0; i < catalog->entry_count; i++)
+        if (fsdp_st_kept_tensor(&catalog->entries[i]))
+            fsdp_json_put_string(&json, catalog->entries[i].leaf.name,
+                                 fsdp_interned_text(&w->output.names, w->st.places[i].file));
+    fsdp_json_close(&json, '}');
+    fsdp_json_close(&json, '}');
     return fsdp_buf_check(out, err);
 }
 
-static fsdp_status seal(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
-                        const fsdp_buf *receipts, fsdp_error *err)
+static fsdp_status build_index(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
+                               const fsdp_buf *shard_infos, fsdp_error *err)
 {
     writer *w = (writer *)sink;
     fsdp_status st = print_index(out, w, err);
 
-    return st == FSDP_OK ? fsdp_hf_reveal(&w->staging, w->st.files, err) : st;
+    return st == FSDP_OK ? fsdp_hf_reveal(&w->output, w->st.files, err) : st;
 }
 
 static void release(fsdp_sink *sink)
 {
     writer *w = (writer *)sink;
 
-    fsdp_hf_output_end(&w->staging);
+    fsdp_hf_output_end(&w->output);
     fsdp_st_writer_clear(&w->st);
     free(w);
 }
@@ -95,7 +89,7 @@ static void release(fsdp_sink *sink)
 fsdp_status fsdp_hf_create(fsdp_sink **out, const fsdp_target *target, fsdp_error *err)
 {
     static const fsdp_sink_ops ops = {
-        .write = fsdp_st_write, .finish = fsdp_st_finish, .seal = seal, .release = release};
+        .write = fsdp_st_write, .finish = fsdp_st_finish, .seal = build_index, .release = release};
     writer *w = calloc(1, sizeof *w);
 
     *out = (fsdp_sink *)w;
@@ -103,6 +97,6 @@ fsdp_status fsdp_hf_create(fsdp_sink **out, const fsdp_target *target, fsdp_erro
         return fsdp_fail_memory(err);
     w->st.sink.ops = &ops;
     w->target = *target;
-    w->staging = (fsdp_hf_output){.directory = target->path, .id = target->save_id};
+    w->output = (fsdp_hf_output){.directory = target->path, .id = target->save_id};
     return plan(w, err);
 }

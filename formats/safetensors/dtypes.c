@@ -1,7 +1,6 @@
+/* The names that safetensors has for dtypes. */
 #include "formats/safetensors/safetensors.h"
 #include "tensor/dtype.h"
-
-#include <string.h>
 
 static const char *const names[FSDP_LAST_DTYPE + 1] = {
     [FSDP_BOOL] = "BOOL",
@@ -30,10 +29,10 @@ const char *fsdp_st_dtype_name(fsdp_dtype dtype)
     return names[dtype];
 }
 
-fsdp_dtype fsdp_st_dtype_named(const char *name)
+fsdp_dtype fsdp_st_dtype_named(const fsdp_json *name)
 {
     for (size_t i = 0; i < FSDP_COUNT_OF(names); i++)
-        if (names[i] && strcmp(names[i], name) == 0)
+        if (names[i] && fsdp_json_equals(name, names[i]))
             return (fsdp_dtype)i;
     return FSDP_DTYPE_INVALID;
 }

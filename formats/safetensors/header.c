@@ -5,14 +5,13 @@
 #include "formats/safetensors/safetensors.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #define LENGTH_SIZE sizeof(uint64_t)
 
 /* One member of the header. */
 typedef struct {
     const char *name;
-    const json_t *json;
+    const fsdp_json *json;
     uint64_t begin, end;
     bool is_misplaced; /* those two cannot be right */
 } member;
@@ -21,18 +20,19 @@ typedef struct {
     fsdp_st_file *out;
     fsdp_source *source;
     fsdp_arena *arena;
-    fsdp_extent data; /* where the tensors lie in the file, as it is */
-    json_t *sharding; /* or NULL */
+    fsdp_extent data;    /* where the tensors lie in the file, as it is */
+    fsdp_node *sharding; /* DCP's, or NULL */
+    fsdp_arena scratch;
 } reader;
 
 /* Sets the box's offset, and the shape that reaches to its end. */
 static fsdp_status place(uint64_t *shape, fsdp_box *box, reader *r, const char *name,
                          fsdp_error *err)
 {
-    const json_t *offsets = json_object_get(json_object_get(r->sharding, name), "saved_offsets");
+    const fsdp_node *offsets = fsdp_dict_find(fsdp_dict_find(r->sharding, name), "saved_offsets");
     size_t ndim = 0;
 
-    if (r->sharding && (!fsdp_json_dims(box->offset, &ndim, offsets) || ndim != box->ndim))
+    if (r->sharding && (!fsdp_node_dims(box->offset, &ndim, offsets) || ndim != box->ndim))
         return fsdp_damaged(err, "its saved_offsets are missing or malformed");
     for (size_t d = 0; d < box->ndim; d++) {
         shape[d] = box->offset[d] + box->extent[d];
@@ -43,8 +43,8 @@ static fsdp_status place(uint64_t *shape, fsdp_box *box, reader *r, const char *
 
 static fsdp_status read_tensor(fsdp_node **out, reader *r, member *m, fsdp_error *err)
 {
-    const char *name = json_string_value(json_object_get(m->json, "dtype"));
-    fsdp_dtype dtype = name ? fsdp_st_dtype_named(name) : FSDP_DTYPE_INVALID;
+    const fsdp_json *name = fsdp_json_member(m->json, "dtype");
+    fsdp_dtype dtype = fsdp_st_dtype_named(name);
     fsdp_zip_entry entry = {.offset = m->begin, .size = m->end - m->begin};
     uint64_t shape[FSDP_MAX_DIMS];
     fsdp_tensor *tensor = NULL;
@@ -52,12 +52,13 @@ static fsdp_status read_tensor(fsdp_node **out, reader *r, member *m, fsdp_error
     fsdp_box box = {0};
     fsdp_status st;
 
-    if (!name || (!fsdp_json_dims(box.extent, &box.ndim, json_object_get(m->json, "shape")) &&
-                  box.ndim <= FSDP_MAX_DIMS))
+    if (!fsdp_json_is(name, FSDP_JSON_STRING) ||
+        (!fsdp_json_dims(box.extent, &box.ndim, fsdp_json_member(m->json, "shape")) &&
+         box.ndim <= FSDP_MAX_DIMS))
         return fsdp_damaged(err, "its dtype or shape is malformed");
     if (dtype == FSDP_DTYPE_INVALID)
-        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "its dtype, %s, is not supported; exclude it",
-                         name);
+        return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "its dtype, %.*s, is not supported; exclude it",
+                         (int)name->size, name->text);
     st = box.ndim <= FSDP_MAX_DIMS ? place(shape, &box, r, m->name, err) : FSDP_OK;
     if (st == FSDP_OK)
         st = fsdp_tensor_new(&tensor, r->arena, dtype, box.ndim, shape, err);
@@ -74,25 +75,25 @@ static fsdp_status read_tensor(fsdp_node **out, reader *r, member *m, fsdp_error
     return st == FSDP_OK ? fsdp_node_made(out, fsdp_node_new_tensor(r->arena, tensor), err) : st;
 }
 
-static fsdp_status add_tensor(member *m, reader *r, fsdp_error *err)
+static fsdp_status add_tensor(member *m, reader *r, const fsdp_json *key, fsdp_error *err)
 {
-    const json_t *offsets = json_object_get(m->json, "data_offsets");
-    fsdp_node *node = NULL;
+    const fsdp_json *offsets = fsdp_json_member(key + 1, "data_offsets");
+    fsdp_node *name = fsdp_node_from_json(r->arena, key), *node = NULL;
     fsdp_error cause;
     fsdp_status st;
 
-    m->is_misplaced = !fsdp_json_size(&m->begin, json_array_get(offsets, 0)) ||
-                      !fsdp_json_size(&m->end, json_array_get(offsets, 1)) || m->end < m->begin;
+    if (!name)
+        return fsdp_fail_memory(err);
+    *m = (member){.name = name->text.data, .json = key + 1};
+    m->is_misplaced = !fsdp_json_size(&m->begin, fsdp_json_item(offsets, 0)) ||
+                      !fsdp_json_size(&m->end, fsdp_json_item(offsets, 1)) || m->end < m->begin;
     st = m->is_misplaced ? fsdp_damaged(&cause, "tensor '%s' has malformed data_offsets", m->name)
                          : read_tensor(&node, r, m, &cause);
     if (st != FSDP_OK) {
         fsdp_error_prefix(&cause, "%s", fsdp_files_path(r->source->files, r->data.file));
         st = fsdp_node_unreadable(&node, r->arena, &cause, err);
     }
-    if (st == FSDP_OK &&
-        !fsdp_node_add(r->arena, r->out->tensors,
-                       fsdp_node_new_text(r->arena, FSDP_NODE_STRING, m->name, strlen(m->name)),
-                       node))
+    if (st == FSDP_OK && !fsdp_node_add(r->arena, r->out->tensors, name, node))
         return fsdp_fail_memory(err);
     return st;
 }
@@ -144,42 +145,34 @@ static fsdp_status check_packing(reader *r, member *members, size_t count, fsdp_
     return has_gaps ? FSDP_OK : check_length(r, end, err);
 }
 
-static fsdp_status add_tensors(reader *r, json_t *header, fsdp_error *err)
+static fsdp_status add_tensors(reader *r, const fsdp_json *header, fsdp_error *err)
 {
-    member *members = calloc(json_object_size(header) + 1, sizeof *members);
+    member *members = fsdp_arena_alloc(&r->scratch, header->size, sizeof *members);
     fsdp_status st = members ? FSDP_OK : fsdp_fail_memory(err);
     size_t count = 0;
 
-    for (void *at = json_object_iter(header); st == FSDP_OK && at;
-         at = json_object_iter_next(header, at)) {
-        members[count] =
-            (member){.name = json_object_iter_key(at), .json = json_object_iter_value(at)};
-        if (strcmp(members[count].name, FSDP_ST_METADATA) != 0)
-            st = add_tensor(&members[count++], r, err);
-    }
-    if (st == FSDP_OK)
-        st = check_packing(r, members, count, err);
-    free(members);
-    return st;
+    FSDP_JSON_EACH (key, header)
+        if (st == FSDP_OK && !fsdp_json_equals(key, FSDP_ST_METADATA))
+            st = add_tensor(&members[count++], r, key, err);
+    return st == FSDP_OK ? check_packing(r, members, count, err) : st;
 }
 
-static fsdp_status read_header(reader *r, json_t *header, fsdp_error *err)
+static fsdp_status read_header(reader *r, const fsdp_json *header, fsdp_error *err)
 {
-    json_t *metadata = json_object_get(header, FSDP_ST_METADATA);
-    const json_t *sharding = json_object_get(metadata, FSDP_ST_SHARDING_INFO);
+    const fsdp_json *metadata = fsdp_json_member(header, FSDP_ST_METADATA);
+    const fsdp_json *sharding = fsdp_json_member(metadata, FSDP_ST_SHARDING_INFO);
     fsdp_status st = fsdp_node_made(&r->out->tensors, fsdp_node_new(r->arena, FSDP_NODE_DICT), err);
 
-    if (!json_is_object(header))
+    if (header->type != FSDP_JSON_OBJECT)
         return fsdp_damaged(err, "its header is not a JSON object");
-    if (st == FSDP_OK && metadata && !json_is_null(metadata))
-        st = fsdp_json_to_strings(&r->out->metadata, r->arena, metadata, err);
+    if (st == FSDP_OK && metadata && metadata->type != FSDP_JSON_NULL)
+        st = fsdp_metadata_from_json(&r->out->metadata, r->arena, metadata, err);
     if (st == FSDP_OK && sharding)
-        st = fsdp_json_parse(&r->sharding, json_string_value(sharding),
-                             json_string_length(sharding), err);
+        st = fsdp_node_parse_json(&r->sharding, &r->scratch, sharding->text, sharding->size, err);
     return st == FSDP_OK ? add_tensors(r, header, err) : st;
 }
 
-static fsdp_status load_header(json_t **out, reader *r, fsdp_error *err)
+static fsdp_status load_header(fsdp_json_document *out, reader *r, fsdp_error *err)
 {
     fsdp_files *files = r->source->files;
     uint64_t size = 0, file_size = 0;
@@ -197,27 +190,24 @@ static fsdp_status load_header(json_t **out, reader *r, fsdp_error *err)
         return fsdp_damaged(err, "the file is truncated within its header");
     r->data.offset = LENGTH_SIZE + size;
     r->data.size = file_size - r->data.offset;
-    text = malloc(size + 1);
+    text = fsdp_arena_alloc(&r->scratch, size, 1);
     st = text ? fsdp_files_read(files, r->data.file, LENGTH_SIZE, size, text, err)
               : fsdp_fail_memory(err);
-    if (st == FSDP_OK)
-        st = fsdp_json_parse(out, text, size, err);
-    free(text);
-    return st;
+    return st == FSDP_OK ? fsdp_json_parse(out, text, size, err) : st;
 }
 
 fsdp_status fsdp_st_read_file(fsdp_st_file *out, fsdp_source *source, fsdp_arena *arena,
                               size_t file, fsdp_error *err)
 {
     reader r = {.out = out, .source = source, .arena = arena, .data.file = file};
-    json_t *header = NULL;
+    fsdp_json_document header = {0};
     fsdp_status st = load_header(&header, &r, err);
 
     *out = (fsdp_st_file){0};
     if (st == FSDP_OK)
-        st = read_header(&r, header, err);
-    json_decref(header);
-    json_decref(r.sharding);
+        st = read_header(&r, header.root, err);
+    fsdp_json_free(&header);
+    fsdp_arena_free(&r.scratch);
     return fsdp_files_blame(source->files, file, st, err);
 }
 

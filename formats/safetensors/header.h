@@ -13,8 +13,8 @@ typedef struct fsdp_st_file {
     bool has_offsets;    /* some tensor starts beyond the origin */
 } fsdp_st_file;
 
-/* `file` is one of a source that has stores. A tensor that has an offset gets a shape that reaches
- * just to its end, and one piece. Errors name the file. */
+/* `file` is one of a source that has storages. A tensor that has an offset gets a shape that
+ * reaches just to its end, and one piece. Errors name the file. */
 fsdp_status fsdp_st_read_file(fsdp_st_file *out, fsdp_source *source, fsdp_arena *arena,
                               size_t file, fsdp_error *err);
 

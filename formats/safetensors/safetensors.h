@@ -12,7 +12,7 @@
 
 /* NULL, or FSDP_DTYPE_INVALID, where the format and we have no dtype in common. */
 const char *fsdp_st_dtype_name(fsdp_dtype dtype);
-fsdp_dtype fsdp_st_dtype_named(const char *name);
+fsdp_dtype fsdp_st_dtype_named(const fsdp_json *name);
 
 fsdp_status fsdp_st_create(fsdp_sink **out, const fsdp_target *target, fsdp_error *err);
 

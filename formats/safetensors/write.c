@@ -1,5 +1,6 @@
 #include "formats/safetensors/write.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,7 +28,7 @@ fsdp_status fsdp_st_write(fsdp_sink *sink, const fsdp_window *window, fsdp_error
         fsdp_files_write(files, place->file, offset, window->size, window->data, err), err);
 }
 
-fsdp_status fsdp_st_finish(fsdp_buf *receipt, fsdp_sink *sink, const uint64_t *crcs,
+fsdp_status fsdp_st_finish(fsdp_buf *shard_info, fsdp_sink *sink, const uint64_t *crcs,
                            fsdp_error *err)
 {
     fsdp_files *files = ((fsdp_st_writer *)sink)->files;
@@ -104,12 +105,11 @@ static void place_tensors(fsdp_st_writer *w, const fsdp_catalog *catalog, span e
     }
 }
 
-static fsdp_status add_member(json_t *header, const fsdp_entry *entry, uint64_t offset,
+static fsdp_status add_member(fsdp_json_writer *json, const fsdp_entry *entry, uint64_t offset,
                               fsdp_error *err)
 {
     const fsdp_tensor_info *info = &entry->node->tensor->info;
     const char *name = entry->leaf.name, *dtype = fsdp_st_dtype_name(info->dtype);
-    json_t *member;
 
     if (!dtype)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
@@ -118,33 +118,50 @@ static fsdp_status add_member(json_t *header, const fsdp_entry *entry, uint64_t 
     if (!fsdp_json_is_text(name, entry->leaf.name_size) || strcmp(name, FSDP_ST_METADATA) == 0)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
                          "safetensors cannot have the name '%s'; exclude it, or write hdf5", name);
-    member = fsdp_json_set(json_object(), "dtype", json_string(dtype));
-    member = fsdp_json_set(member, "shape", fsdp_json_new_dims(info->ndim, info->shape));
-    member = fsdp_json_set(member, "data_offsets",
-                           fsdp_json_new_dims(2, (uint64_t[]){offset, offset + info->bytes}));
-    return json_object_set_new(header, name, member) == 0 ? FSDP_OK : fsdp_fail_memory(err);
+    fsdp_json_open(json, name, '{');
+    fsdp_json_put_string(json, "dtype", dtype);
+    fsdp_json_put_dims(json, "shape", info->ndim, info->shape);
+    fsdp_json_put_dims(json, "data_offsets", 2, (uint64_t[]){offset, offset + info->bytes});
+    fsdp_json_close(json, '}');
+    return FSDP_OK;
+}
+
+static void add_metadata(fsdp_json_writer *json, const fsdp_catalog *catalog)
+{
+    const fsdp_node *dict = catalog->metadata, *old_step = fsdp_dict_find(dict, "step");
+    char step[24];
+
+    snprintf(step, sizeof step, "%" PRId64, catalog->step);
+    fsdp_json_open(json, FSDP_ST_METADATA, '{');
+    for (size_t i = 0; i < fsdp_node_count(dict); i++) {
+        const fsdp_node *value = dict->items.values[i];
+
+        if (value == old_step && catalog->has_step)
+            fsdp_json_put_string(json, "step", step);
+        else
+            fsdp_json_put_text(json, dict->items.keys[i]->text.data, value->text.data,
+                               value->text.size);
+    }
+    if (!fsdp_dict_find(dict, "format")) /* transformers refuses a file without it */
+        fsdp_json_put_string(json, "format", "pt");
+    if (!old_step && catalog->has_step)
+        fsdp_json_put_string(json, "step", step);
+    fsdp_json_close(json, '}');
 }
 
 /* Appends the header, padded to keep the data aligned. */
 static fsdp_status print_header(fsdp_buf *out, const fsdp_st_writer *w, const fsdp_catalog *catalog,
                                 span entries, fsdp_error *err)
 {
-    json_t *metadata = fsdp_json_from_strings(catalog->metadata), *header;
-    fsdp_status st;
+    fsdp_json_writer json = {.out = out};
+    fsdp_status st = FSDP_OK;
 
-    /* transformers refuses a file without it. */
-    if (!json_object_get(metadata, "format"))
-        metadata = fsdp_json_set(metadata, "format", json_string("pt"));
-    if (catalog->has_step)
-        metadata = fsdp_json_set(metadata, "step", json_sprintf("%" PRId64, catalog->step));
-    header = fsdp_json_set(json_object(), FSDP_ST_METADATA, metadata);
-    st = header ? FSDP_OK : fsdp_fail_memory(err);
+    fsdp_json_open(&json, NULL, '{');
+    add_metadata(&json, catalog);
     for (size_t i = entries.begin; st == FSDP_OK && i < entries.end; i++)
         if (fsdp_st_kept_tensor(&catalog->entries[i]))
-            st = add_member(header, &catalog->entries[i], w->places[i].offset, err);
-    if (st == FSDP_OK)
-        st = fsdp_json_print(out, header, err);
-    json_decref(header);
+            st = add_member(&json, &catalog->entries[i], w->places[i].offset, err);
+    fsdp_json_close(&json, '}');
     fsdp_buf_add(out, "        ", -out->size % WIDEST_ELEMENT);
     if (st == FSDP_OK && out->size > FSDP_ST_MAX_HEADER_SIZE)
         return fsdp_fail(

@@ -21,8 +21,9 @@ typedef struct fsdp_st_writer {
 /* The entry's tensor, if it is one that a file gets. */
 const fsdp_tensor *fsdp_st_kept_tensor(const fsdp_entry *entry);
 
-/* Shares the entries, in order, among files of at most `max_size` bytes; a larger tensor has a file
- * to itself. The caller then adds `file_count` paths to `files`, and perhaps others after them. */
+/* Divides the entries, in order, among files of at most `max_size` bytes; a larger tensor has a
+ * file to itself. The caller then adds `file_count` paths to `files`, and perhaps others after
+ * them. */
 fsdp_status fsdp_st_divide(fsdp_st_writer *w, const fsdp_catalog *catalog, uint64_t max_size,
                            fsdp_error *err);
 
@@ -32,7 +33,7 @@ fsdp_status fsdp_st_start(fsdp_st_writer *w, const fsdp_target *target, fsdp_err
 fsdp_status fsdp_st_write(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err);
 
 /* Of all the files, the caller's too. */
-fsdp_status fsdp_st_finish(fsdp_buf *receipt, fsdp_sink *sink, const uint64_t *crcs,
+fsdp_status fsdp_st_finish(fsdp_buf *shard_info, fsdp_sink *sink, const uint64_t *crcs,
                            fsdp_error *err);
 void fsdp_st_writer_clear(fsdp_st_writer *w);
 

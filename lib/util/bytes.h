@@ -29,6 +29,11 @@ static inline uint64_t fsdp_ceil_div(uint64_t a, uint64_t b)
     return a / b + (a % b != 0);
 }
 
+static inline uint64_t fsdp_round_up(uint64_t value, uint64_t step)
+{
+    return fsdp_ceil_div(value, step) * step;
+}
+
 /* -1, 0 or 1, for qsort(). */
 static inline int fsdp_order(uint64_t a, uint64_t b)
 {

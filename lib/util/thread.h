@@ -1,3 +1,4 @@
+/* Starting the library's own threads. */
 #ifndef FSDP_UTIL_THREAD_H
 #define FSDP_UTIL_THREAD_H
 

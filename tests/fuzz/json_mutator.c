@@ -1,4 +1,4 @@
-/* Most edits of single bytes only make JSON invalid, which tests Jansson. These swap whole values.
+/* Most edits of single bytes only make JSON invalid, and get no further. These swap whole values.
  */
 #include "util/bytes.h"
 

@@ -6,34 +6,34 @@
 #include <stdio.h>
 #include <string.h>
 
-#define SEAL_SIZE 28
+#define CRC_MEMBER_SIZE 28
 #define MANIFEST_ROOM 4096
 
 /* Appends an envelope with the right CRC, cut or padded to `room`. */
-static void put_sealed(fsdp_buf *out, const char *text, size_t size, size_t room)
+static void put_envelope(fsdp_buf *out, const char *text, size_t size, size_t room)
 {
-    char *envelope = fsdp_buf_extend(out, room), seal[SEAL_SIZE + 1];
+    char *envelope = fsdp_buf_extend(out, room), member[CRC_MEMBER_SIZE + 1];
 
     memset(envelope, ' ', room);
     memcpy(envelope, text, fsdp_min(size, room));
-    snprintf(seal, sizeof seal, "{\"crc64\":\"%016" PRIx64 "\",",
-             fsdp_crc64(0, envelope + SEAL_SIZE, room - SEAL_SIZE));
-    memcpy(envelope, seal, SEAL_SIZE);
+    snprintf(member, sizeof member, "{\"crc64\":\"%016" PRIx64 "\",",
+             fsdp_crc64(0, envelope + CRC_MEMBER_SIZE, room - CRC_MEMBER_SIZE));
+    memcpy(envelope, member, CRC_MEMBER_SIZE);
 }
 
 /* A .h5 file is given as two lines, its header and its manifest. It gets no HDF5 metadata. */
-static void seal(fsdp_buf *contents, const char *name)
+static void supply_crcs(fsdp_buf *contents, const char *name)
 {
     const char *text = fsdp_buf_string(contents);
     size_t line = strcspn(text, "\n");
     fsdp_buf file = {0};
 
     if (fsdp_ends_with(name, ".h5")) {
-        put_sealed(&file, text, line, FSDP_H5_HEADER_SIZE);
-        put_sealed(&file, text + line + (line < contents->size),
-                   contents->size - line - (line < contents->size), MANIFEST_ROOM);
+        put_envelope(&file, text, line, FSDP_H5_HEADER_SIZE);
+        put_envelope(&file, text + line + (line < contents->size),
+                     contents->size - line - (line < contents->size), MANIFEST_ROOM);
     } else {
-        put_sealed(&file, text, contents->size, fsdp_max(contents->size, SEAL_SIZE));
+        put_envelope(&file, text, contents->size, fsdp_max(contents->size, CRC_MEMBER_SIZE));
     }
     fsdp_buf_free(contents);
     *contents = file;
@@ -41,6 +41,6 @@ static void seal(fsdp_buf *contents, const char *name)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    run_bundle(data, size, seal);
+    run_bundle(data, size, supply_crcs);
     return 0;
 }

@@ -30,10 +30,10 @@ static void supply_block_crcs(fsdp_buf *shard, const fsdp_h5_record *record)
 }
 
 /* Also corrects the table's CRC in the text of the manifest, into which `entry` points. */
-static void forge_shard(const fsdp_token *entry, const char *from, const uint8_t *data, size_t size)
+static void forge_shard(const fsdp_json *entry, const char *from, const uint8_t *data, size_t size)
 {
     fsdp_buf word = {0}, path = {0}, shard = {0};
-    const char *name = fsdp_token_string(&word, fsdp_token_member(entry, "name"));
+    const char *name = fsdp_json_string(&word, fsdp_json_member(entry, "name"));
     char crc[17];
     fsdp_h5_record record;
 
@@ -45,7 +45,7 @@ static void forge_shard(const fsdp_token *entry, const char *from, const uint8_t
     supply_block_crcs(&shard, &record);
     snprintf(crc, sizeof crc, "%016" PRIx64,
              fsdp_crc64(0, shard.data + record.table_offset, record.table_size));
-    memcpy((char *)fsdp_token_member(entry, "table_crc64")->text, crc, sizeof crc - 1);
+    memcpy((char *)fsdp_json_member(entry, "table_crc64")->text, crc, sizeof crc - 1);
     put_file(name, &shard);
     fsdp_buf_free(&word);
     fsdp_buf_free(&path);
@@ -55,7 +55,7 @@ static void forge_shard(const fsdp_token *entry, const char *from, const uint8_t
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     fsdp_buf from = {0}, path = {0}, text = {0};
-    fsdp_tokens manifest = {0};
+    fsdp_json_document manifest = {0};
     const char *name;
 
     if (size == 0)
@@ -63,15 +63,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     name = data[0] % 2 ? "native-v1/zstd" : "native-v1/none";
     fsdp_path_join(&path, fsdp_path_join(&from, TEST_DATA, name), FSDP_H5_MANIFEST);
     require(fsdp_os_read_file(&text, path.data, FSDP_MIB, NULL) == FSDP_OK &&
-                fsdp_tokens_parse(&manifest, text.data, text.size, NULL) == FSDP_OK,
+                fsdp_json_parse(&manifest, text.data, text.size, NULL) == FSDP_OK,
             path.data);
     begin_directory();
     forge_shard(
-        fsdp_token_item(fsdp_token_member(manifest.root, "shards"), data[0] / 2U % SHARD_COUNT),
+        fsdp_json_item(fsdp_json_member(manifest.root, "shards"), data[0] / 2U % SHARD_COUNT),
         from.data, data + 1, size - 1);
-    fsdp_tokens_free(&manifest);
+    fsdp_json_free(&manifest);
     text.size -= strlen("}\n");
-    require(fsdp_envelope_end(&text, 0, NULL) == FSDP_OK, "cannot seal the manifest");
+    require(fsdp_envelope_end(&text, 0, NULL) == FSDP_OK, "cannot close the envelope");
     put_file(FSDP_H5_MANIFEST, &text);
     link_case(name);
     run_directory(fsdp_crc64(0, data, size));

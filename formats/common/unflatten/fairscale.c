@@ -4,6 +4,7 @@
 #include "formats/common/unflatten/fairscale.h"
 
 #include "formats/common/source/pieces.h"
+#include "formats/common/unflatten/members.h"
 
 #include <string.h>
 
@@ -15,8 +16,8 @@ typedef struct {
     fsdp_job_facts *facts;
     const uint64_t *rank;
     fsdp_node *weights, *out;
-    fsdp_node *spent; /* by the address of a shard's tensor: its parameter, if it has just one */
-    fsdp_node *spent_keys;
+    fsdp_node by_address; /* of a shard's tensor: its parameter, if it has just one */
+    fsdp_node shard_keys;
     fsdp_buf name;
 } unflattener;
 
@@ -33,15 +34,6 @@ static size_t length(const fsdp_node *node)
 static const char *string(const fsdp_node *node)
 {
     return node && node->type == FSDP_NODE_STRING ? node->text.data : NULL;
-}
-
-static bool read_size(uint64_t *out, const fsdp_node *node)
-{
-    int64_t value = -1;
-
-    fsdp_node_int(&value, node);
-    *out = (uint64_t)value;
-    return value >= 0;
 }
 
 /* Valid until the next call. */
@@ -64,17 +56,6 @@ static fsdp_status put(unflattener *u, fsdp_node *dict, const char *name, fsdp_n
                        fsdp_node_new_text(u->arena, FSDP_NODE_STRING, name, strlen(name)), node))
         return fsdp_fail_memory(err);
     return FSDP_OK;
-}
-
-static fsdp_status new_member(fsdp_tensor **out, unflattener *u, fsdp_dtype dtype,
-                              const fsdp_node *dims, fsdp_error *err)
-{
-    uint64_t shape[FSDP_MAX_DIMS];
-
-    for (size_t d = 0; d < fsdp_min(length(dims), FSDP_MAX_DIMS); d++)
-        if (!read_size(&shape[d], dims->items.values[d]))
-            return malformed(err);
-    return fsdp_tensor_new(out, u->arena, dtype, length(dims), shape, err);
 }
 
 /* The whole vector of `total` elements, with the piece that this rank has of it. */
@@ -106,27 +87,22 @@ static fsdp_status place_shard(fsdp_tensor **out, unflattener *u, const fsdp_ten
     return fsdp_piece_give(*out, u->arena, &box, fsdp_piece_of(shard, 0), err);
 }
 
-/* Adds the members, as yet without pieces, and sums their lengths. */
-static fsdp_status add_members(uint64_t *total, unflattener *u, const fsdp_node *unit,
-                               const fsdp_node *record, fsdp_dtype dtype, fsdp_error *err)
+/* Fills the dict from the members' full names to their shapes, and sums their lengths. */
+static fsdp_status list_members(fsdp_node *members, uint64_t *total, unflattener *u,
+                                const fsdp_node *unit, const fsdp_node *record, fsdp_error *err)
 {
     const fsdp_node *names = fsdp_dict_find(record, "names"),
                     *shapes = fsdp_dict_find(record, "shapes");
     fsdp_status st = length(names) == length(shapes) ? FSDP_OK : malformed(err);
 
-    *total = 0;
     for (size_t i = 0; st == FSDP_OK && i < length(names); i++) {
         const char *name = string(names->items.values[i]);
-        fsdp_tensor *member = NULL;
+        fsdp_node *shape = shapes->items.values[i];
 
-        st = name ? new_member(&member, u, dtype, shapes->items.values[i], err) : malformed(err);
-        if (st == FSDP_OK && __builtin_add_overflow(*total, member->info.elements, total))
-            st = malformed(err);
-        if (st == FSDP_OK)
-            st =
-                put(u, u->out, qualify(u, unit, name), fsdp_node_new_tensor(u->arena, member), err);
+        st = name && !string(shape) ? put(u, members, qualify(u, unit, name), shape, err)
+                                    : malformed(err);
     }
-    return st;
+    return st == FSDP_OK ? fsdp_members_length(total, members, 1, err) : st;
 }
 
 static fsdp_node address_of(const fsdp_tensor *tensor)
@@ -139,7 +115,9 @@ static fsdp_status add_vector(unflattener *u, const fsdp_node *unit, const char 
 {
     fsdp_node *shard = fsdp_dict_find(u->weights, qualify(u, unit, key)), address;
     size_t first = u->out->items.count;
-    uint64_t total = 0, at = 0, padding;
+    fsdp_node members = {.type = FSDP_NODE_DICT};
+    int64_t padding = -1;
+    uint64_t total = 0;
     fsdp_tensor *flat = NULL;
     bool is_own = false;
     fsdp_status st;
@@ -149,25 +127,25 @@ static fsdp_status add_vector(unflattener *u, const fsdp_node *unit, const char 
     if (!shard || shard->type != FSDP_NODE_TENSOR || shard->tensor->info.placement == FSDP_SHARDED)
         return fsdp_damaged(err, "its fairscale metadata lists the shard '%s', which it lacks",
                             fsdp_buf_string(&u->name));
-    if (!read_size(&padding, fsdp_dict_find(record, "padding")))
+    if (!fsdp_node_int(&padding, fsdp_dict_find(record, "padding")) || padding < 0)
         return malformed(err);
     fsdp_node_bool(&is_own, fsdp_dict_find(unit, "no_broadcast_optim_state"));
-    st = put(u, u->spent_keys, fsdp_buf_string(&u->name), shard, err);
+    st = put(u, &u->shard_keys, fsdp_buf_string(&u->name), shard, err);
     if (st == FSDP_OK)
-        st = add_members(&total, u, unit, record, shard->tensor->info.dtype, err);
+        st = list_members(&members, &total, u, unit, record, err);
     if (st == FSDP_OK)
-        st = place_shard(&flat, u, shard->tensor, total, padding, err);
-    is_own &= shard->tensor->info.elements - padding == total;
-    for (size_t i = first; st == FSDP_OK && i < u->out->items.count; i++) {
-        fsdp_tensor *member = u->out->items.values[i]->tensor;
-
-        member->info.placement = is_own ? FSDP_PER_RANK : FSDP_SHARDED;
-        st = fsdp_pieces_slice(member, u->arena, flat, at, err);
-        at += member->info.elements;
+        st = place_shard(&flat, u, shard->tensor, total, (uint64_t)padding, err);
+    if (st == FSDP_OK) {
+        is_own &= shard->tensor->info.elements - (uint64_t)padding == total;
+        flat->info.placement = is_own ? FSDP_PER_RANK : FSDP_SHARDED;
+        st = fsdp_unflatten(u->out, u->arena, flat, &members, 1, err);
     }
+    if (st == FSDP_ERR_ARGUMENT)
+        return malformed(err);
     address = address_of(shard->tensor);
-    if (st == FSDP_OK && u->out->items.count == first + 1 && !fsdp_dict_get(u->spent, &address) &&
-        !fsdp_node_add(u->arena, u->spent, fsdp_node_copy(u->arena, &address),
+    if (st == FSDP_OK && u->out->items.count == first + 1 &&
+        !fsdp_dict_get(&u->by_address, &address) &&
+        !fsdp_node_add(u->arena, &u->by_address, fsdp_node_copy(u->arena, &address),
                        u->out->items.values[first]))
         return fsdp_fail_memory(err);
     return st;
@@ -229,9 +207,9 @@ static fsdp_status add_the_rest(unflattener *u, const fsdp_node *buffer_names, f
         fsdp_node *key = u->weights->items.keys[i], *node = u->weights->items.values[i];
         bool is_unknown = node->type == FSDP_NODE_TENSOR && node->tensor->role != FSDP_ROLE_BUFFER;
         fsdp_node address = address_of(is_unknown ? node->tensor : NULL);
-        const fsdp_node *parameter = fsdp_dict_get(u->spent, &address);
+        const fsdp_node *parameter = fsdp_dict_get(&u->by_address, &address);
 
-        if (fsdp_dict_get(u->spent_keys, key) || fsdp_dict_get(u->out, key))
+        if (fsdp_dict_get(&u->shard_keys, key) || fsdp_dict_get(u->out, key))
             continue;
         if (parameter)
             node = fsdp_node_copy(u->arena, parameter);
@@ -248,9 +226,8 @@ static fsdp_status unflatten(unflattener *u, const fsdp_node *metadata, fsdp_err
 
     u->facts->has_shards = true;
     u->out = fsdp_node_new(u->arena, FSDP_NODE_DICT);
-    u->spent = fsdp_node_new(u->arena, FSDP_NODE_DICT);
-    u->spent_keys = fsdp_node_new(u->arena, FSDP_NODE_DICT);
-    if (!u->out || !u->spent || !u->spent_keys)
+    u->by_address = u->shard_keys = (fsdp_node){.type = FSDP_NODE_DICT};
+    if (!u->out)
         return fsdp_fail_memory(err);
     for (size_t i = 0; st == FSDP_OK && i < length(units); i++)
         st = add_unit(u, units->items.values[i], err);

@@ -3,9 +3,8 @@
 #include "formats/common/notes.h"
 #include "formats/common/source/pieces.h"
 #include "formats/common/unflatten/layout_file.h"
+#include "formats/common/unflatten/members.h"
 #include "tree/repr.h"
-
-#include <string.h>
 
 /* With use_orig_params=True, members start at multiples of this, in the dtype of the forward pass.
  */
@@ -20,8 +19,7 @@
 typedef struct {
     fsdp_source *source;
     fsdp_arena *arena;
-    json_t *units, *used;
-    uint64_t align, world_size;
+    fsdp_flat_layout file; /* a unit is `marked` once it has been used */
     fsdp_buf name;
     const char *example; /* the name of a flat vector that there is */
 } unflattener;
@@ -56,147 +54,44 @@ void fsdp_note_flat_vectors(fsdp_source *source, const fsdp_node *node)
     }
 }
 
-static fsdp_status read_shape(fsdp_box *out, const json_t *json, const char *name, fsdp_error *err)
-{
-    *out = (fsdp_box){0};
-    if (fsdp_json_dims(out->extent, &out->ndim, json))
-        return FSDP_OK;
-    return wrong(err,
-                 "'%s' needs a shape of at most %d whole numbers with no quotes or point, such as "
-                 "[11, 6], or the name of the parameter that it is tied to",
-                 name, FSDP_MAX_DIMS);
-}
-
-static uint64_t round_up(uint64_t value, uint64_t step)
-{
-    return fsdp_ceil_div(value, step) * step;
-}
-
-/* Where the last member ends. */
-static fsdp_status measure(uint64_t *end, json_t *unit, uint64_t align, fsdp_error *err)
-{
-    *end = 0;
-    for (void *at = json_object_iter(unit); at; at = json_object_iter_next(unit, at)) {
-        uint64_t count = 1;
-        bool overflows = false;
-        fsdp_box shape;
-
-        if (json_is_string(json_object_iter_value(at)))
-            continue;
-        if (read_shape(&shape, json_object_iter_value(at), json_object_iter_key(at), err) !=
-            FSDP_OK)
-            return FSDP_ERR_ARGUMENT;
-        for (size_t d = 0; d < shape.ndim; d++)
-            overflows |= __builtin_mul_overflow(count, shape.extent[d], &count);
-        if (overflows || __builtin_add_overflow(round_up(*end, align), count, end) ||
-            *end > INT64_MAX)
-            return wrong(err, "the shape of '%s' is too large", json_object_iter_key(at));
-    }
-    return FSDP_OK;
-}
-
 /* An aligned vector is also padded at its end, to a multiple of the number of ranks. */
 static uint64_t ranks_of(const unflattener *u, const fsdp_tensor *flat)
 {
-    return u->world_size > 0 ? u->world_size : fsdp_max(flat->layout->count, 1);
+    return u->file.world_size > 0 ? u->file.world_size : fsdp_max(flat->layout->count, 1);
 }
 
-static fsdp_status check_length(const unflattener *u, json_t *unit, const fsdp_tensor *flat,
-                                fsdp_error *err)
+static fsdp_status check_length(const unflattener *u, const fsdp_node *unit,
+                                const fsdp_tensor *flat, fsdp_error *err)
 {
     uint64_t end = 0, aligned = 0, ranks = ranks_of(u, flat), length = flat->info.elements;
-    fsdp_status st = measure(&end, unit, fsdp_max(u->align, 1), err);
+    fsdp_status st = fsdp_members_length(&end, unit, fsdp_max(u->file.align, 1), err);
 
-    if (st != FSDP_OK || end == length || (u->align > 0 && round_up(end, ranks) == length))
+    if (st != FSDP_OK || end == length ||
+        (u->file.align > 0 && fsdp_round_up(end, ranks) == length))
         return st;
     for (uint64_t size = fsdp_tensor_element_size(flat); size >= 2; size /= 2)
-        if (measure(&aligned, unit, FSDP1_ALIGN_BYTES / size, NULL) == FSDP_OK &&
-            round_up(aligned, ranks) == length)
+        if (fsdp_members_length(&aligned, unit, FSDP1_ALIGN_BYTES / size, NULL) == FSDP_OK &&
+            fsdp_round_up(aligned, ranks) == length)
             return wrong(err,
                          "its parameters take %" PRIu64 " elements, but the vector has %" PRIu64
                          "; check for a missing one or, if the model had use_orig_params=True and "
                          "computed in %" PRIu64 " bits, set \"" FSDP_ALIGN_KEY "\": %" PRIu64
                          " at the top level",
                          end, length, 8 * size, FSDP1_ALIGN_BYTES / size);
-    if (u->align > 0 && end < length)
+    if (u->file.align > 0 && end < length)
         return wrong(err,
                      "its parameters, padded for %" PRIu64 " rank%s, take %" PRIu64
                      " elements, but the vector has %" PRIu64
                      "; check for a missing one or, if the model was trained on another number of "
                      "ranks, set \"" FSDP_WORLD_SIZE_KEY "\" to that at the top level",
-                     ranks, ranks == 1 ? "" : "s", round_up(end, ranks), length);
+                     ranks, ranks == 1 ? "" : "s", fsdp_round_up(end, ranks), length);
     return wrong(err,
                  "its parameters take %" PRIu64 " elements, but the vector has %" PRIu64
                  "; list each of the unit's parameters once, with its full shape",
                  end, length);
 }
 
-static fsdp_status put(unflattener *u, fsdp_node *dict, const char *name, fsdp_node *node,
-                       fsdp_error *err)
-{
-    if (fsdp_dict_find(dict, name))
-        return wrong(
-            err, "there is another parameter named '%s'; give each parameter its full name", name);
-    return fsdp_node_add(u->arena, dict,
-                         fsdp_node_new_text(u->arena, FSDP_NODE_STRING, name, strlen(name)), node)
-               ? FSDP_OK
-               : fsdp_fail_memory(err);
-}
-
-static fsdp_status locate_pieces(unflattener *u, fsdp_tensor *flat, fsdp_error *err)
-{
-    fsdp_status st = FSDP_OK;
-
-    for (size_t i = 0; st == FSDP_OK && i < flat->layout->count; i++) {
-        fsdp_box box = fsdp_layout_box(flat->layout, i);
-
-        st = fsdp_piece_locate((fsdp_piece *)flat->stored + i, u->source, flat->info.dtype, &box,
-                               err);
-    }
-    return st;
-}
-
-/* A tie is left as a `marked` string, the name of its source. */
-static fsdp_status add_members(fsdp_node *dict, unflattener *u, json_t *unit, fsdp_tensor *flat,
-                               fsdp_error *err)
-{
-    fsdp_status st = check_length(u, unit, flat, err);
-    uint64_t first = 0;
-
-    if (st == FSDP_OK)
-        st = locate_pieces(u, flat, err);
-    for (void *at = json_object_iter(unit); st == FSDP_OK && at;
-         at = json_object_iter_next(unit, at)) {
-        const char *name = json_object_iter_key(at);
-        const json_t *json = json_object_iter_value(at);
-        fsdp_tensor *member = NULL;
-        fsdp_box shape;
-
-        if (json_is_string(json)) {
-            fsdp_node *tie = fsdp_node_new_text(u->arena, FSDP_NODE_STRING, json_string_value(json),
-                                                json_string_length(json));
-
-            st = put(u, dict, name, tie, err);
-            if (tie)
-                tie->marked = true;
-            continue;
-        }
-        first = round_up(first, fsdp_max(u->align, 1));
-        st = read_shape(&shape, json, name, err);
-        if (st == FSDP_OK)
-            st =
-                fsdp_tensor_new(&member, u->arena, flat->info.dtype, shape.ndim, shape.extent, err);
-        if (st != FSDP_OK)
-            break;
-        member->info.placement = flat->info.placement;
-        st = fsdp_pieces_slice(member, u->arena, flat, first, err);
-        first += member->info.elements;
-        if (st == FSDP_OK)
-            st = put(u, dict, name, fsdp_node_new_tensor(u->arena, member), err);
-    }
-    return st;
-}
-
+/* fsdp_unflatten() leaves a tie as a `marked` string, the name of its source. */
 static fsdp_status resolve_ties(fsdp_node *dict, fsdp_error *err)
 {
     for (size_t i = 0; i < dict->items.count; i++) {
@@ -217,44 +112,55 @@ static fsdp_status resolve_ties(fsdp_node *dict, fsdp_error *err)
     return FSDP_OK;
 }
 
-/* The layout's name for child `index`, by its full name or its key, if it is a unit. Else NULL. */
+/* The layout's name for child `index`, by its full name or its key, if it is a unit. Else NULL.
+ * It is valid until the next call. */
 static const char *unit_at(unflattener *u, const fsdp_node *node, size_t index, bool is_root)
 {
     size_t before = fsdp_name_enter(&u->name, node, index, is_root);
-    void *found = json_object_iter_at(u->units, fsdp_buf_string(&u->name));
+    const char *name = fsdp_buf_string(&u->name), *key = key_at(node, index);
     const fsdp_node *child = node->items.values[index];
 
-    if (!u->example && is_flat_vector(node, index))
-        u->example = fsdp_arena_string(u->arena, fsdp_buf_string(&u->name));
     u->name.size = before;
-    if (!*key_at(node, index) || !(is_vector(child) || child->type == FSDP_NODE_UNREADABLE))
+    if (!*key || !(is_vector(child) || child->type == FSDP_NODE_UNREADABLE))
         return NULL;
-    return json_object_iter_key(found ? found : json_object_iter_at(u->units, key_at(node, index)));
+    if (!u->example && is_flat_vector(node, index))
+        u->example = fsdp_arena_string(u->arena, name);
+    return fsdp_dict_find(&u->file.units, name)  ? name
+           : fsdp_dict_find(&u->file.units, key) ? key
+                                                 : NULL;
 }
 
-static fsdp_status add_unit(fsdp_node *out, unflattener *u, const char *unit,
+static fsdp_status add_unit(fsdp_node *out, unflattener *u, const char *name,
                             const fsdp_node *vector, fsdp_error *err)
 {
-    fsdp_status st =
-        vector->type == FSDP_NODE_UNREADABLE
-            ? fsdp_fail(err, vector->text.status, "%s", vector->text.data)
-            : add_members(out, u, json_object_get(u->units, unit), vector->tensor, err);
+    fsdp_node *unit = fsdp_dict_find(&u->file.units, name);
+    fsdp_tensor *flat = vector->tensor;
+    fsdp_status st = vector->type == FSDP_NODE_UNREADABLE
+                         ? fsdp_fail(err, vector->text.status, "%s", vector->text.data)
+                         : check_length(u, unit, flat, err);
 
+    for (size_t i = 0; st == FSDP_OK && i < flat->layout->count; i++) {
+        fsdp_box box = fsdp_layout_box(flat->layout, i);
+
+        st = fsdp_piece_locate((fsdp_piece *)flat->stored + i, u->source, flat->info.dtype, &box,
+                               err);
+    }
+    if (st == FSDP_OK)
+        st = fsdp_unflatten(out, u->arena, flat, unit, fsdp_max(u->file.align, 1), err);
     if (st != FSDP_OK)
-        fsdp_error_prefix(err, "unit '%s'", unit);
-    return st == FSDP_OK && json_object_set_new(u->used, unit, json_true()) != 0
-               ? fsdp_fail_memory(err)
-               : st;
+        fsdp_error_prefix(err, "unit '%s'", name);
+    unit->marked = true;
+    return st;
 }
 
 /* With use_orig_params=True, each rank also saves its 1-D slices of a unit's parameters, under
  * their names. The whole parameters take their place. */
-static fsdp_status add_other(fsdp_node *out, unflattener *u, const json_t *members,
+static fsdp_status add_other(fsdp_node *out, unflattener *u, const fsdp_node *members,
                              const fsdp_node *dict, size_t index, fsdp_error *err)
 {
     fsdp_node *child = dict->items.values[index];
 
-    if (!json_object_get(members, key_at(dict, index)))
+    if (!fsdp_dict_find(members, key_at(dict, index)))
         return fsdp_node_add(u->arena, out, dict->items.keys[index], child) ? FSDP_OK
                                                                             : fsdp_fail_memory(err);
     if (is_vector(child) || child->type == FSDP_NODE_PER_RANK)
@@ -265,23 +171,23 @@ static fsdp_status add_other(fsdp_node *out, unflattener *u, const json_t *membe
 
 static fsdp_status unflatten_dict(fsdp_node *dict, unflattener *u, bool is_root, fsdp_error *err)
 {
-    fsdp_node out = {.type = FSDP_NODE_DICT};
-    json_t *members = json_object();
-    fsdp_status st = members ? FSDP_OK : fsdp_fail_memory(err);
+    fsdp_node out = {.type = FSDP_NODE_DICT}, members = out;
+    fsdp_status st = FSDP_OK;
 
-    for (size_t i = 0; st == FSDP_OK && i < dict->items.count; i++) {
-        const char *unit = unit_at(u, dict, i, is_root);
+    for (size_t i = 0; i < dict->items.count; i++) {
+        fsdp_node *unit = fsdp_dict_find(&u->file.units, unit_at(u, dict, i, is_root));
 
-        if (unit && json_object_update(members, json_object_get(u->units, unit)) != 0)
-            st = fsdp_fail_memory(err);
+        for (size_t k = 0; k < fsdp_node_count(unit); k++)
+            if (!fsdp_dict_get(&members, unit->items.keys[k]) &&
+                !fsdp_node_add(u->arena, &members, unit->items.keys[k], unit))
+                return fsdp_fail_memory(err);
     }
     for (size_t i = 0; st == FSDP_OK && i < dict->items.count; i++) {
         const char *unit = unit_at(u, dict, i, is_root);
 
         st = unit ? add_unit(&out, u, unit, dict->items.values[i], err)
-                  : add_other(&out, u, members, dict, i, err);
+                  : add_other(&out, u, &members, dict, i, err);
     }
-    json_decref(members);
     *dict = out;
     return st == FSDP_OK ? resolve_ties(dict, err) : st;
 }
@@ -305,10 +211,10 @@ static fsdp_status visit(fsdp_node *node, unflattener *u, bool is_root, fsdp_err
 
 static fsdp_status check_all_used(const unflattener *u, fsdp_error *err)
 {
-    for (void *at = json_object_iter(u->units); at; at = json_object_iter_next(u->units, at)) {
-        const char *unit = json_object_iter_key(at);
+    for (size_t i = 0; i < u->file.units.items.count; i++) {
+        const char *unit = key_at(&u->file.units, i);
 
-        if (json_object_get(u->used, unit))
+        if (u->file.units.items.values[i]->marked)
             continue;
         if (!u->example)
             return wrong(err, "unit '%s': %s has no flat vectors", unit, u->source->path);
@@ -319,26 +225,9 @@ static fsdp_status check_all_used(const unflattener *u, fsdp_error *err)
     return FSDP_OK;
 }
 
-static fsdp_status apply(fsdp_source *source, const fsdp_flat_layout *file, fsdp_error *err)
-{
-    unflattener u = {.source = source,
-                     .arena = &source->catalog.arena,
-                     .units = file->units,
-                     .used = json_object(),
-                     .align = file->align,
-                     .world_size = file->world_size};
-    fsdp_status st = u.used ? visit(source->catalog.root, &u, true, err) : fsdp_fail_memory(err);
-
-    if (st == FSDP_OK)
-        st = check_all_used(&u, err);
-    json_decref(u.used);
-    fsdp_buf_free(&u.name);
-    return st;
-}
-
 fsdp_status fsdp_apply_flat_layout(fsdp_source *source, const char *path, fsdp_error *err)
 {
-    fsdp_flat_layout file;
+    unflattener u = {.source = source, .arena = &source->catalog.arena};
     fsdp_status st;
 
     if (!fsdp_has_storages(source))
@@ -346,22 +235,24 @@ fsdp_status fsdp_apply_flat_layout(fsdp_source *source, const char *path, fsdp_e
                      "%s is in the native format, to which no flat layout applies; if it has "
                      "flat vectors, merge it into a .pt file and give that",
                      source->path);
-    st = fsdp_flat_layout_read(&file, path, err);
-    if (st == FSDP_OK) {
-        st = apply(source, &file, err);
-        if (st != FSDP_OK)
-            fsdp_error_prefix(err, "%s", path);
-    }
-    if (file.seems_sorted)
+    st = fsdp_flat_layout_read(&u.file, u.arena, path, err);
+    if (st != FSDP_OK)
+        return st;
+    st = visit(source->catalog.root, &u, true, err);
+    if (st == FSDP_OK)
+        st = check_all_used(&u, err);
+    if (st != FSDP_OK)
+        fsdp_error_prefix(err, "%s", path);
+    if (u.file.seems_sorted)
         fsdp_source_note(source, FSDP_FOUND_REMARK, NULL,
                          "%s has its parameters in alphabetical order; if a tool sorted "
                          "them, " WHY_ORDER_MATTERS,
                          path);
-    else if (*file.early_bias)
+    else if (u.file.early_bias)
         fsdp_source_note(
             source, FSDP_FOUND_REMARK, NULL,
             "%s has '%s' before its weight; if a tool reordered the parameters, " WHY_ORDER_MATTERS,
-            path, file.early_bias);
-    json_decref(file.units);
+            path, u.file.early_bias);
+    fsdp_buf_free(&u.name);
     return st;
 }

@@ -8,16 +8,17 @@
 #define FSDP_WORLD_SIZE_KEY "world_size"
 
 typedef struct fsdp_flat_layout {
-    json_t *units;       /* an object of objects; release it, even on failure */
+    fsdp_node units;     /* a dict from the names of vectors to their members: see members.h */
     uint64_t align;      /* or 0 */
     uint64_t world_size; /* that aligned vectors were padded for, or 0 */
 
     /* Signs that a tool has reordered the keys of objects, and so lost the parameters' order. */
     bool seems_sorted;
-    char early_bias[128]; /* the name of one that comes before its weight, or "" */
+    const char *early_bias; /* the name of one that comes before its weight, or NULL */
 } fsdp_flat_layout;
 
 /* What is wrong with its contents is FSDP_ERR_ARGUMENT. Errors name the file. */
-fsdp_status fsdp_flat_layout_read(fsdp_flat_layout *out, const char *path, fsdp_error *err);
+fsdp_status fsdp_flat_layout_read(fsdp_flat_layout *out, fsdp_arena *arena, const char *path,
+                                  fsdp_error *err);
 
 #endif
