@@ -142,7 +142,7 @@ static int convert(const arguments *args)
     end_progress(&bar);
     fsdp_close(input);
     force_would_help =
-        st == FSDP_ERR_EXISTS && !args->force && !(args->format && strcmp(args->format, "hf") == 0);
+        st == FSDP_ERR_EXISTS && !args->force && fsdp_format_can_overwrite(args->format);
     status = count_lost(losses) > 0 ? EXIT_TROUBLE : EXIT_FINE;
     if (st != FSDP_OK)
         status = job_failed(args, &err, force_would_help ? "; pass --force to replace it" : "");

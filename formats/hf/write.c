@@ -88,8 +88,10 @@ static void release(fsdp_sink *sink)
 
 fsdp_status fsdp_hf_create(fsdp_sink **out, const fsdp_target *target, fsdp_error *err)
 {
-    static const fsdp_sink_ops ops = {
-        .write = fsdp_st_write, .finish = fsdp_st_finish, .seal = build_index, .release = release};
+    static const fsdp_sink_ops ops = {.write = fsdp_st_write,
+                                      .finish = fsdp_st_finish,
+                                      .build_manifest = build_index,
+                                      .release = release};
     writer *w = calloc(1, sizeof *w);
 
     *out = (fsdp_sink *)w;
