@@ -15,7 +15,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-import fsdp_ckpt._torch.scene  # noqa: F401 (once, before the ranks are forked)
+import fsdp_ckpt._torch.restorer  # noqa: F401 (once, before the ranks are forked)
 
 FSDP1 = functools.partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
 

@@ -8,7 +8,7 @@ from models import Net, build, train
 from ranks import run
 
 from fsdp_ckpt import _abi
-from fsdp_ckpt._describe import Description, tally
+from fsdp_ckpt._describe import Description, merge_signatures
 from fsdp_ckpt._tree import Held, leaves
 
 PARAMETER, OPTIMIZER, BUFFER = _abi.ROLE_PARAMETER, _abi.ROLE_OPTIMIZER, _abi.ROLE_BUFFER
@@ -16,7 +16,7 @@ PARAMETER, OPTIMIZER, BUFFER = _abi.ROLE_PARAMETER, _abi.ROLE_OPTIMIZER, _abi.RO
 
 def marks(state):
     description = Description(state)
-    found = leaves(description.settle(tally([description.ballots])), Held)
+    found = leaves(description.complete(merge_signatures([description.signatures])), Held)
     return {name: (held.role, held.steady) for name, held in found if isinstance(held, Held)}
 
 

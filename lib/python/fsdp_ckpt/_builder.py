@@ -1,7 +1,6 @@
 """Turning a described state into the library's, whose tensors point at the trainer's memory."""
 
 import ctypes
-import pickle
 from collections.abc import Callable
 from decimal import Decimal
 from functools import cache
@@ -12,11 +11,10 @@ import numpy as np
 from . import _abi
 from ._abi import lib
 from ._calls import Handle, call, encode, numbers
+from ._dtypes import fits
 from ._errors import MismatchError, UnsupportedError
+from ._pickles import pickled as pickled
 from ._tree import Box, Held, Opaque, PerRank, Refused, Run, join
-
-# What torch.save writes, so that an object can go into such a file as it is.
-_PICKLE_PROTOCOL = 2
 
 
 @cache
@@ -25,28 +23,6 @@ def _memory() -> Any:
     from ._torch import memory
 
     return memory
-
-
-def pickled(value: object, name: str) -> Opaque:
-    class_name = f"{type(value).__module__}.{type(value).__qualname__}"
-    try:
-        return Opaque(class_name, pickle.dumps(value, _PICKLE_PROTOCOL))
-    except Exception as error:
-        raise UnsupportedError(
-            f"'{name}' is a {class_name}, which is no tensor or plain value, has no state_dict() "
-            f"and cannot be pickled ({error})"
-        ) from error
-
-
-def _fits(array: Any, dtype: Any) -> bool:
-    """Whether a cast keeps finite values finite, and within an integer's range."""
-    if np.can_cast(array.dtype, dtype) or dtype.kind == "b" or not array.size:
-        return True
-    if dtype.kind in "iu":
-        limits, real = np.iinfo(dtype), array.real
-        return bool(limits.min - 1 < real.min().item() and real.max().item() < limits.max + 1)
-    with np.errstate(over="ignore"):
-        return bool(np.array_equal(np.isfinite(array.astype(dtype)), np.isfinite(array)))
 
 
 class State(Handle):
@@ -61,7 +37,7 @@ class State(Handle):
         self._arrays: list[tuple[Any, Any, str]] = []
         self._tensors: dict[Held, Any] = {}
         self._device: Handle | None = None
-        self._fill(lib.fsdp_state_root(self), tree, "")
+        self._put_all(lib.fsdp_state_root(self), tree, "")
         call(lib.fsdp_state_check, self)
         self.follow_stream()
 
@@ -75,17 +51,13 @@ class State(Handle):
         for array, stand_in, name in self._arrays:
             if stand_in is array:
                 continue
-            is_numpy = isinstance(array, np.ndarray)
-            if not (_fits if is_numpy else _memory().fits)(stand_in, array.dtype):
+            if not fits(stand_in, array.dtype):
                 raise MismatchError(
                     f"'{name}' has values that {array.dtype} cannot hold; use a wider dtype"
                 )
-            if is_numpy:
-                array[...] = stand_in
-            else:
-                array.copy_(stand_in)
+            array[...] = stand_in
 
-    def _fill(self, node: Any, tree: dict[Any, Any], name: str) -> Any:
+    def _put_all(self, node: Any, tree: dict[Any, Any], name: str) -> Any:
         for key, child in tree.items():
             if not _can_be_key(key):
                 raise UnsupportedError(
@@ -107,7 +79,7 @@ class State(Handle):
         if isinstance(value, PerRank):
             return lib.fsdp_make_per_rank(self, self._make(value.value, name))
         if isinstance(value, dict):
-            return self._fill(lib.fsdp_make_dict(self), value, name)
+            return self._put_all(lib.fsdp_make_dict(self), value, name)
         if isinstance(value, list | tuple):
             node = (lib.fsdp_make_list if isinstance(value, list) else lib.fsdp_make_tuple)(self)
             for index, child in enumerate(value):

@@ -14,28 +14,27 @@ from . import _abi
 from ._abi import lib
 from ._builder import State
 from ._calls import Handle, Job, encode
-from ._describe import Description, tally
-from ._dtypes import storage_of
+from ._describe import Description, merge_signatures
+from ._dtypes import storage_of, to_torch
 from ._errors import ArgumentError
 from ._nodes import AllRanks, TreeReader
 from ._ranks import DEFAULT_TIMEOUT, Session, session, team_of
 from ._save import Mode, kind_of
-from ._tree import Held, Opaque, PerRank, Refused, Shape, items, leaves
+from ._tree import Held, Opaque, PerRank, Refused, Shape, items, leaves, mapped
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-def _map(node: Any, convert: Callable[[Held], Any]) -> Any:
-    if isinstance(node, PerRank):
-        return PerRank(_map(node.value, convert))
-    if isinstance(node, dict):
-        return {key: _map(child, convert) for key, child in node.items()}
-    if isinstance(node, list | tuple):
-        return type(node)(_map(child, convert) for child in node)
-    if isinstance(node, Refused):
-        raise node.error
-    return convert(node) if isinstance(node, Held) else copy.deepcopy(node)
+def _copied(tree: Any, convert: Callable[[Held], Any]) -> Any:
+    def copy_of(node: Any) -> Any:
+        if isinstance(node, Refused):
+            raise node.error
+        if isinstance(node, dict | list | tuple | PerRank):
+            return node
+        return convert(node) if isinstance(node, Held) else copy.deepcopy(node)
+
+    return mapped(tree, copy_of)
 
 
 def _as_it_lies(held: Held, *, alias: bool, offload: bool) -> Any:
@@ -68,7 +67,7 @@ def _sharded(ranks: Session, tree: dict[Any, Any], offload: bool) -> Any:
         ranks.run(Job(), lib.fsdp_load_dict, None, ranks.link.comm, source, target, options)
         target.write_back()
     rest = cache(partial(_as_it_lies, alias=False, offload=offload))
-    return _map(tree, lambda held: chunks[held] if held in chunks else rest(held))
+    return _copied(tree, lambda held: chunks[held] if held in chunks else rest(held))
 
 
 class _Memory:
@@ -91,11 +90,7 @@ def _wrap(owner: Handle, node: int, dtype: str, shape: Shape) -> Any:
         return None  # on a rank that gets only its own entries, in a list beside them
     data = np.asarray(_Memory(owner, part.contents, size)) if part else np.empty(0, np.uint8)
     array = data.view(storage_of(dtype)).reshape(shape)
-    if "torch" not in sys.modules:
-        return array
-    from ._torch import memory
-
-    return memory.from_numpy(array, dtype)
+    return to_torch(array, dtype) if "torch" in sys.modules else array
 
 
 def _in_own_terms(node: Any, own: Any) -> Any:
@@ -122,20 +117,6 @@ def _full(ranks: Session, tree: dict[Any, Any], rank0_only: bool, offload: bool)
     return _in_own_terms(TreeReader(partial(_wrap, made)).read(lib.fsdp_state_root(made)), tree)
 
 
-def _with_subclasses(node: Any) -> Any:
-    """Puts tensor subclasses together again. One that is sharded stays a dict of its shards."""
-    from ._torch import subclasses
-
-    if type(node) is PerRank:
-        return PerRank(_with_subclasses(node.value))
-    if type(node) in (list, tuple):
-        return type(node)(map(_with_subclasses, node))
-    if type(node) is not dict:
-        return node
-    node = {key: _with_subclasses(child) for key, child in node.items()}
-    return subclasses.put_together(node) if subclasses.is_record(node) else node
-
-
 def state_dict(
     state: Any,
     mode: Mode = "full",
@@ -153,19 +134,23 @@ def state_dict(
     only = mode == "full" if rank0_only is None else bool(rank0_only)
     offload = mode == "full" if offload_to_cpu is None else bool(offload_to_cpu)
     with session(team_of(group), f"state_dict(mode={mode!r})", timeout) as ranks:
-        with ranks.together(tally) as vote:
+        with ranks.together(merge_signatures) as exchange:
             if kind_of(mode) != _abi.KIND_FULL and only:
                 raise ArgumentError(f"rank0_only is for a full state dict, not a {mode} one")
             description = Description(
                 state, local=mode == "local", every_slot=mode == "sharded", stored=False
             )
-            vote.mine = description.ballots
+            exchange.mine = description.signatures
         with ranks.together():
-            tree = description.settle(vote.decision)
+            tree = description.complete(exchange.decision)
         if mode == "full":
             made = _full(ranks, tree, only, offload)
         elif mode == "sharded":
             made = _sharded(ranks, tree, offload)
         else:
-            made = _map(tree, cache(partial(_as_it_lies, alias=True, offload=offload)))
-    return dict(_with_subclasses(made) if description.survey.scene else made)
+            made = _copied(tree, cache(partial(_as_it_lies, alias=True, offload=offload)))
+    if "torch" in sys.modules:
+        from ._torch import subclasses
+
+        made = mapped(made, subclasses.put_together)
+    return dict(made)

@@ -93,19 +93,17 @@ class DeviceError(Error):
 
 _BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 
-_IN_OUR_WORDS = {
-    "use fsdp_save": "use save()",
-}
-
 
 def reword(message: str) -> str:
-    """The library's advice names C flags; ours names arguments."""
-    for theirs, ours in _IN_OUR_WORDS.items():
-        message = message.replace(theirs, ours)
-    return message
+    """The library's advice names its own functions."""
+    return message.replace("use fsdp_save", "use save()")
 
 
 def from_status(status: int, message: str) -> Error:
     if status == ExistsError.status and message.endswith(" already exists"):
         message += "; to replace it, pass overwrite=True"
     return _BY_STATUS.get(status, Error)(reword(message))
+
+
+def mismatch(name: str, why: str) -> MismatchError:
+    return MismatchError(f"cannot load '{name}': {why}. To leave it out, pass exclude={name!r}")

@@ -1,4 +1,4 @@
-"""Reading pickles that hold only data, without trusting them.
+"""Pickling objects, and reading the pickles that hold only data without trusting them.
 
 The unpickler finds no real class or function. It gets stand-ins that note what was asked of them,
 and the objects are made afterwards, from those notes, by the rules here.
@@ -17,7 +17,22 @@ from functools import cached_property
 from typing import Any
 
 from . import _records
+from ._errors import UnsupportedError
 from ._tree import Opaque
+
+# What torch.save writes, so that an object can go into such a file as it is.
+_PROTOCOL = 2
+
+
+def pickled(value: object, name: str) -> Opaque:
+    class_name = f"{type(value).__module__}.{type(value).__qualname__}"
+    try:
+        return Opaque(class_name, pickle.dumps(value, _PROTOCOL))
+    except Exception as error:
+        raise UnsupportedError(
+            f"'{name}' is a {class_name}, which is no tensor or plain value, has no state_dict() "
+            f"and cannot be pickled ({error})"
+        ) from error
 
 
 class UntrustedError(Exception):
@@ -77,6 +92,28 @@ _DATA: dict[str, Callable[..., Any]] = {
 } | {"_codecs:encode": _bytes, "builtins:bytes": _bytes, "builtins:bytearray": bytearray}
 
 
+_TENSORS = ("torch._utils:_rebuild_tensor_v2", "torch._utils:_rebuild_tensor_v3")
+_STORAGE, _GENERATOR = "torch.storage:_load_from_bytes", "torch._C:Generator"
+_TORCH = ("torch:Size", "torch:device", _GENERATOR, _STORAGE, *_TENSORS)
+
+
+def _make_torch(name: str, arguments: tuple[Any, ...], state: Any) -> Any:
+    torch = sys.modules["torch"]
+    if name == _STORAGE:
+        return torch.load(io.BytesIO(arguments[0]), map_location="cpu", weights_only=True)
+    if name not in _TENSORS:
+        made = _records.find_class(name)(*arguments)
+        if name == _GENERATOR:
+            made.__setstate__(state)
+        return made
+    storage, offset, shape, stride, _, _, *rest = arguments
+    dtype = rest.pop(0) if rest and isinstance(rest[0], torch.dtype) else storage.dtype
+    if not isinstance(storage, torch.UntypedStorage | torch.TypedStorage) or any(rest):
+        raise UntrustedError  # the rest says that it is conjugated or negated
+    memory = getattr(storage, "_untyped_storage", storage)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(memory).as_strided(shape, stride, offset)
+
+
 class _Maker:
     def __init__(self, own: Any) -> None:
         self._own = own
@@ -93,7 +130,9 @@ class _Maker:
         if type(node) in (list, tuple, set, frozenset):
             return type(node)(map(self.make, node))
         if isinstance(node, type) and issubclass(node, _Call):
-            return _torch().constant(node.name)
+            if not isinstance(dtype := _records.find_class(node.name), sys.modules["torch"].dtype):
+                raise UntrustedError
+            return dtype
         return self._call(node) if isinstance(node, _Call) else node
 
     def _call(self, call: _Call) -> Any:
@@ -101,11 +140,11 @@ class _Maker:
             members = _records.find_class(call.arguments[0].name, self._own)
             if isinstance(members, enum.EnumMeta):
                 return members.__members__[call.arguments[1]]
-        if call.name.startswith("torch") and (rule := _torch().RULES.get(call.name)):
-            return rule(self.make, call.arguments, call.state)
         arguments, state = self.make(call.arguments), self.make(call.state)
         if call.name in _DATA:
             return self._make_data(call, arguments, state)
+        if call.name in _TORCH:
+            return _make_torch(call.name, arguments, state)
         kind = _records.find_class(call.name, self._own)
         if isinstance(kind, enum.EnumMeta):
             known: Any = kind
@@ -132,14 +171,6 @@ class _Maker:
         for key, child in call.assigned:
             made[self.make(key)] = self.make(child)
         return made
-
-
-def _torch() -> Any:
-    if "torch" not in sys.modules:
-        raise UntrustedError
-    from ._torch import pickles
-
-    return pickles
 
 
 def read(opaque: Opaque, own: Any = None) -> Any:

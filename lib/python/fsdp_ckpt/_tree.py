@@ -1,7 +1,7 @@
 """A state, once described: dicts, lists, tuples and PerRank, whose leaves are values and Held."""
 
 import pickle
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -75,6 +75,29 @@ class Held:
 
 def join(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
+
+
+def is_stateful(node: Any) -> bool:
+    methods = (getattr(type(node), name, None) for name in ("state_dict", "load_state_dict"))
+    if all(map(callable, methods)):
+        return True
+    own = getattr(node, "__dict__", {})
+    return not isinstance(node, type) and "state_dict" in own and "load_state_dict" in own
+
+
+def is_container(node: Any) -> bool:
+    return isinstance(node, Mapping | list | tuple) and not is_stateful(node)
+
+
+def mapped(node: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of a tree with every node converted, children before their containers."""
+    if type(node) is PerRank:
+        node = PerRank(mapped(node.value, convert))
+    elif isinstance(node, dict):
+        node = {key: mapped(child, convert) for key, child in node.items()}
+    elif type(node) in (list, tuple):
+        node = type(node)(mapped(child, convert) for child in node)
+    return convert(node)
 
 
 def items(node: Any) -> Iterator[tuple[Any, Any]]:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from . import _pickles, _records
-from ._describe import Within
 from ._errors import MismatchError, UnsupportedError
 from ._report import Finding
-from ._tree import Opaque
+from ._tree import Opaque, mapped
+from ._walker import Within
 
 
 def like(own: Any, children: dict[Any, Any], stored: Any) -> Any:
@@ -49,7 +49,7 @@ class Values:
 
     def adopt(self, stored: Any, own: Any, name: str, within: Within) -> Any:
         try:
-            value = self._unpickle(stored, own)
+            value = mapped(stored, partial(self._unpickle, own=own))
         except _pickles.UntrustedError as error:
             self._untrusted[name] = error.args[0]
             return own
@@ -62,15 +62,13 @@ class Values:
         return self.in_place(own, value, within)
 
     def _unpickle(self, stored: Any, own: Any) -> Any:
-        if isinstance(stored, Opaque):
-            return stored.unpickle() if self._trust_pickle else _pickles.read(stored, own)
-        if isinstance(stored, list | tuple):
-            return type(stored)(self._unpickle(child, None) for child in stored)
-        return stored
+        if not isinstance(stored, Opaque):
+            return stored
+        return stored.unpickle() if self._trust_pickle else _pickles.read(stored, own)
 
     def in_place(self, own: Any, loaded: Any, within: Within) -> Any:
         """The trainer may have other references to a dataclass or a file."""
-        if type(own) is not type(loaded) or within.lent:
+        if type(own) is not type(loaded) or within.in_object:
             return loaded
         is_mutable = _records.is_plain_dataclass(type(own)) and not own.__dataclass_params__.frozen
         if not is_mutable and type(own) is not io.BytesIO:

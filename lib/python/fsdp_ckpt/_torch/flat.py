@@ -6,16 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, Shard
 
 from .._abi import ROLE_PARAMETER
+from .._dtypes import name_of
 from .._errors import UnsupportedError
 from .._tree import Box, Held, Run, Shape, join
-from .memory import name_of
 from .placements import boxes, chunk
 from .tensors import plain
+
+
+def is_sharded(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor | ShardedTensor | Slice)
 
 
 def _split(shape: Shape, first: int, end: int) -> Iterator[tuple[Shape, Shape]]:

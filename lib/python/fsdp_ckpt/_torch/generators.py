@@ -7,11 +7,11 @@ import torch
 
 from .._abi import ROLE_RNG
 from .._checkpoint import StoredTensor
-from .._describe import Within
 from .._records import CLASS, Record
-from .._restore import Pair, Restorer
+from .._restorer import Pair, Restorer
 from .._stored import ABSENT
 from .._tree import Opaque
+from .._walker import Within
 
 _CLASS = "torch:Generator"
 
@@ -28,17 +28,17 @@ def load(restorer: Restorer, own: torch.Generator | None, stored: Any, name: str
     """Also from a pickled generator, or from what get_state() gave."""
     generator = torch.Generator(stored.get("device", "cpu")) if own is None else own
     record, within = take_apart(generator), Within(role=ROLE_RNG)
-    state, wanted = record["state"], None
+    state, target = record["state"], None
     if isinstance(stored, Opaque):
         loaded = restorer.adopt(stored, ABSENT, name, within).value
         if not isinstance(loaded, torch.Generator):
             return Pair(None, generator if loaded is ABSENT else loaded)
         state = loaded.get_state()
     elif isinstance(stored, StoredTensor):
-        wanted = restorer.pair(state, stored, name, within).wanted
+        target = restorer.pair(state, stored, name, within).target
     else:
         kept = record if is_record(stored) or not isinstance(stored, dict) else {"state": state}
         pairs = restorer.pair_children(kept, stored, name, within)
-        wanted = {key: pair.wanted for key, pair in pairs.items()}
+        target = {key: pair.target for key, pair in pairs.items()}
     restorer.actions.append(partial(generator.set_state, state))
-    return Pair(wanted, generator)
+    return Pair(target, generator)

@@ -22,20 +22,23 @@ from torch.nn.parameter import is_lazy
 
 from .._abi import ROLE_BUFFER, ROLE_PARAMETER
 from .._checkpoint import StoredTensor
-from .._describe import Within
-from .._errors import MismatchError
+from .._dtypes import dtype_named
+from .._errors import MismatchError, mismatch
 from .._report import Finding
-from .._restore import Restorer
+from .._restorer import Restorer
 from .._stored import ABSENT, unwrap
-from .._tree import Box, join, prefixes, strays
-from .flat import Slice
-from .memory import dtype_named
+from .._tree import Box, join, mapped, prefixes, strays
+from .._walker import Within
+from .flat import Slice, is_sharded
 from .modules import ModuleView, Recast, clean_name
 from .tensors import storage_of
 
 _HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _SMALL = 2**16  # elements. A rehearsal has the real values of such a tensor, since hooks test some.
-_BUFFER, _WEIGHT = Within(role=ROLE_BUFFER, lent=True), Within(role=ROLE_PARAMETER, lent=True)
+_BUFFER, _WEIGHT = (
+    Within(role=ROLE_BUFFER, in_object=True),
+    Within(role=ROLE_PARAMETER, in_object=True),
+)
 
 
 def _is_torch_s(hook: Any, package: str) -> bool:
@@ -98,20 +101,18 @@ def _load_state_dict(module: nn.Module, entries: Any) -> tuple[list[str], list[s
 
 
 def _sample(stored: Any) -> Any:
-    if isinstance(stored := unwrap(stored), StoredTensor):
-        if math.prod(stored.shape) <= _SMALL:
-            return stored.to_torch()
-        return torch.empty(stored.shape, dtype=dtype_named(stored.dtype), device="cpu")
-    if isinstance(stored, dict):
-        return {key: _sample(child) for key, child in stored.items()}
-    return type(stored)(map(_sample, stored)) if isinstance(stored, list | tuple) else stored
+    if not isinstance(stored := unwrap(stored), StoredTensor):
+        return stored
+    if math.prod(stored.shape) <= _SMALL:
+        return stored.to_torch()
+    return torch.empty(stored.shape, dtype=dtype_named(stored.dtype), device="cpu")
 
 
 class ModuleLoad:
     def __init__(self, restorer: Restorer, view: ModuleView, stored: Any, name: str) -> None:
         self._restorer, self._view, self._name = restorer, view, name
         view.prepare_load()
-        self.wanted: dict[Any, Any] = {}
+        self.target: dict[Any, Any] = {}
         self._loaded: dict[str, Any] = {}
         self._lacking: set[str] = set()
         self._misshapen: dict[str, StoredTensor] = {}
@@ -131,7 +132,7 @@ class ModuleLoad:
                 if not is_lazy(own) and theirs.shape != getattr(shaped, "shape", theirs.shape):
                     self._lacking.add(key)
                     self._misshapen[key] = theirs
-            self.wanted[key], self._loaded[key] = restorer.pair(own, theirs, full, within)
+            self.target[key], self._loaded[key] = restorer.pair(own, theirs, full, within)
         if stored is ABSENT:
             return
         restorer.actions.append(self._finish)
@@ -194,11 +195,11 @@ class ModuleLoad:
         if self._has_hooks and (others_left or self._lacking):
             taken |= self._rehearse(others_left)
         for name in self._supplied:
-            del self.wanted[name]
+            del self.target[name]
         for name in filter(taken.__contains__, others):
-            within = _BUFFER._replace(lent=False)  # a hook gets it whole
+            within = _BUFFER._replace(in_object=False)  # a hook gets it whole
             full = join(self._name, name)
-            self.wanted[name], value = self._restorer.adopt(others[name], ABSENT, full, within)
+            self.target[name], value = self._restorer.adopt(others[name], ABSENT, full, within)
             if value is not ABSENT:
                 self._taken[name] = value
 
@@ -222,7 +223,7 @@ class ModuleLoad:
     def _rehearse(self, others: dict[str, Any]) -> set[str]:
         """Finds what the hooks supply, and gives what they take. If they fail, that is nothing."""
         view = self._view
-        entries = self._entries(self._lacking, {key: _sample(c) for key, c in others.items()})
+        entries = self._entries(self._lacking, mapped(others, _sample))
         given = {self._locate(name)[2] for name in others}
         try:
             for key, value in entries.items():
@@ -251,8 +252,7 @@ class ModuleLoad:
         own, key = self._view.entries[name], self._locate(name)[1]
         if type(whole := entries.get(prefix + key)) not in (torch.Tensor, nn.Parameter):
             return
-        assert self._restorer.survey.scene
-        held = self._restorer.survey.scene.hold(own, name)[0]
+        held = self._restorer.walker.parts_of(own, name)[0]
         if whole.shape != held.shape:
             raise MismatchError(f"load hooks made '{name}' {list(whole.shape)}, not {held.shape}")
         whole = entries.pop(prefix + key).detach()
@@ -267,10 +267,9 @@ class ModuleLoad:
     @contextlib.contextmanager
     def _sharding_what_hooks_make(self) -> Iterator[None]:
         self._filled: set[str] = set()
-        scene = self._restorer.survey.scene
         with contextlib.ExitStack() as stack:
             for name in self._supplied:
-                if scene and scene.is_sharded(self._view.entries[name]):
+                if is_sharded(self._view.entries[name]):
                     hook = partial(self._fill_shard, name)
                     module = self._locate(name)[0]
                     stack.enter_context(module._register_load_state_dict_pre_hook(hook, True))
@@ -318,5 +317,5 @@ class ModuleLoad:
                 why = f"the module's load_state_dict() found it {kind}"
                 # What its state_dict() leaves out, such as frozen weights, was never to be loaded.
                 if restorer.strict and (is_ours or kind == "unexpected"):
-                    raise restorer.mismatch(full, why)
+                    raise mismatch(full, why)
                 restorer.findings.append(Finding(kind, full, f"'{full}' was not loaded: {why}"))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .zero import shadowed
+from .zero import params_of, shadowed
 
 
 def _is_cast(key: Any, value: Any) -> bool:
@@ -53,7 +53,7 @@ class _Load:
 
     def set_state(self, fields: dict[str, Any]) -> None:
         """The base class ends with this, so a subclass sees the values as they were given."""
-        params = [param for group in self._optimizer.param_groups for param in group["params"]]
+        params = params_of(self._optimizer)
         for at, slots in self._given.items():
             installed = fields["state"][params[at]]
             for key, value in slots.items():
@@ -65,9 +65,9 @@ class _Load:
         self._set_state(fields)
 
     def finish(self) -> None:
-        """A cast was not wanted if state_dict() now gives its result as it is."""
+        """A cast was not target if state_dict() now gives its result as it is."""
         reported = self._optimizer.state_dict().get("state", {}) if self._doubted else {}
-        params = [param for group in self._optimizer.param_groups for param in group["params"]]
+        params = params_of(self._optimizer)
         for at, cast, key, value in self._doubted:
             installed = self._optimizer.state[params[at]]
             if installed.get(key) is cast and reported.get(at, {}).get(key) is cast:

@@ -10,16 +10,16 @@ import torch
 
 from .._abi import ROLE_OPTIMIZER
 from .._checkpoint import StoredTensor
-from .._describe import Within
 from .._errors import MismatchError
 from .._report import Finding
-from .._restore import Restorer
+from .._restorer import Restorer
 from .._stored import ABSENT, unwrap
 from .._tree import items, join
+from .._walker import Within
 from .modules import WRAPPERS
 from .optimizers import NAME_KEYS, OptimizerView
 
-WITHIN = Within(role=ROLE_OPTIMIZER, lent=True)
+WITHIN = Within(role=ROLE_OPTIMIZER, in_object=True)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -51,7 +51,7 @@ class Groups:
         ]
         self.keys: dict[str, str] = {}
         """By our name for a parameter, the key of its stored state, if that differs."""
-        self.wanted: dict[Any, Any] = {}
+        self.target: dict[Any, Any] = {}
         self._list: dict[int, dict[str, Any]] = {}
         while "params" in (group := self._find(len(self._list))):
             self._list[len(self._list)] = group
@@ -133,11 +133,11 @@ class Groups:
             elif self._find(index):
                 groups.append(self._load_group(index, own, {index: ""}))
             else:
-                self.wanted[index] = {"params": None}
+                self.target[index] = {"params": None}
                 groups.append(own)
         for index, theirs in enumerate(self._theirs):
             if is_part and not theirs:
-                self.wanted.setdefault(index, self._restorer.claim(self._list[index]))
+                self.target.setdefault(index, self._restorer.claim(self._list[index]))
         return groups
 
     def _leave(self, index: int, own: dict[str, Any], why: str) -> dict[str, Any]:
@@ -170,9 +170,9 @@ class Groups:
             ):
                 why = f"has '{sources[source]}' and '{sources[key]}', whose stored settings differ"
                 return self._leave(index, own, why)
-        is_shared = source in self.wanted  # by two of our groups, each of which needs its tensors
+        is_shared = source in self.target  # by two of our groups, each of which needs its tensors
         for key, other in found.items():
-            self.wanted.setdefault(key, restorer.claim(other))
+            self.target.setdefault(key, restorer.claim(other))
         group = dict(own)
         for key, setting in settings.items():
             ours, name = own.get(key, ABSENT), f"{self._name}.{source}.{key}"
@@ -181,7 +181,7 @@ class Groups:
             elif isinstance(ours, torch.Tensor) and type(setting) in (int, float):
                 value = torch.full_like(ours, setting)
             else:
-                self.wanted[source][key], value = restorer.pair(ours, setting, name, WITHIN)
+                self.target[source][key], value = restorer.pair(ours, setting, name, WITHIN)
             if value is not ABSENT:
                 group[key] = value
         return group

@@ -7,13 +7,13 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from .._abi import ROLE_OPTIMIZER
 from .._checkpoint import StoredTensor
+from .._dtypes import dtype_named
 from .._errors import MismatchError
 from .._records import is_record
-from .._restore import Pair, Restorer
+from .._restorer import Pair, Restorer
 from .._stored import ABSENT, Elsewhere, unwrap
 from .._tree import PerRank, join, strays
 from . import subclass_load, subclasses, tensors
-from .memory import dtype_named
 from .optimizer_groups import WITHIN, Groups, same
 from .optimizers import LAYOUT, OptimizerView
 from .slots import Kind, Param, SlotPath, flatten, put
@@ -28,7 +28,7 @@ class OptimizerLoad:
         self._groups = Groups(restorer, view, stored)
         self._state_name = join(view.name, "state")
         self._stored_state = unwrap(self._find(stored, "state", self._state_name))
-        self._wanted_state: dict[Any, Any] = {}
+        self._target_state: dict[Any, Any] = {}
         self._states: dict[Any, Any] = {}
         for index in view.owned:
             param, own = view.params[index], view.states.get(index, {})
@@ -36,12 +36,12 @@ class OptimizerLoad:
             if state and not param.is_elsewhere:
                 self._states[index] = self._closed(state, own, self._name(param.name, ()))
         self._load_shared_state()
-        wanted = {"state": self._wanted_state, "param_groups": self._groups.wanted}
+        target = {"state": self._target_state, "param_groups": self._groups.target}
         packed = {"state": self._states, "param_groups": self._groups.load()}
         for key, pair in restorer.pair_children(view.extras, stored, view.name, WITHIN).items():
-            wanted[key], packed[key] = pair
+            target[key], packed[key] = pair
         new = strays(packed, stored)
-        self.pair = restorer.add_entries(Pair(wanted, packed), new, view.name, WITHIN)
+        self.pair = restorer.add_entries(Pair(target, packed), new, view.name, WITHIN)
 
     def _key(self, owner: str) -> str:
         return self._groups.keys.get(owner, owner)
@@ -49,8 +49,8 @@ class OptimizerLoad:
     def _name(self, owner: str, path: SlotPath) -> str:
         return ".".join(map(str, (self._state_name, self._key(owner), *path)))
 
-    def _put_wanted(self, owner: str, path: SlotPath, wanted: Any) -> None:
-        put(self._wanted_state, (self._key(owner), *path), wanted)
+    def _put_target(self, owner: str, path: SlotPath, target: Any) -> None:
+        put(self._target_state, (self._key(owner), *path), target)
 
     def _stored_slots(self, owner: str) -> dict[SlotPath, Any]:
         if self._groups.keys and owner not in self._groups.keys:
@@ -68,10 +68,10 @@ class OptimizerLoad:
 
     def _is_another_s(self, param: Param) -> bool:
         """Ranks may have their own experts under one name, and ours may never have stepped."""
-        restorer, scene = self._restorer, self._restorer.survey.scene
-        if param.is_sharded or not restorer.stored.saved_by_others(self._name(param.name, ())):
+        stored = self._restorer.stored
+        if param.is_sharded or not stored.saved_by_others(self._name(param.name, ())):
             return False
-        return bool(scene and restorer.stored.differs(scene.owners.full_name(param.tensor)))
+        return stored.differs(self._view.owners.full_name(param.tensor))
 
     def _load_param(self, param: Param, own: dict[SlotPath, Any]) -> dict[Any, Any]:
         if self._is_another_s(param):
@@ -132,9 +132,9 @@ class OptimizerLoad:
         device = None if path == ("step",) else param.tensor.device
         # FSDP1's optim_state_dict() ties the steps of a unit, and each parameter would count them.
         name = self._name(owner, path)
-        within = WITHIN._replace(lent=not isinstance(stored, PerRank | StoredTensor))
-        wanted, value = self._restorer.adopt(stored, ABSENT, name, within, device, keep_ties=False)
-        self._put_wanted(owner, path, wanted)
+        within = WITHIN._replace(in_object=not isinstance(stored, PerRank | StoredTensor))
+        target, value = self._restorer.adopt(stored, ABSENT, name, within, device, keep_ties=False)
+        self._put_target(owner, path, target)
         return value
 
     def _load_slot(self, param: Param, path: SlotPath, slots: dict[str, Any], own: Any) -> Any:
@@ -168,8 +168,8 @@ class OptimizerLoad:
             if param.is_sharded or len(param.names) > 1:
                 self._refuse(name, "a tensor subclass cannot be cut into this parameter's shards")
             like = None
-        wanted, value = subclass_load.load(self._restorer, own, like, stored, name, WITHIN)
-        self._put_wanted(param.name, path, wanted)
+        target, value = subclass_load.load(self._restorer, own, like, stored, name, WITHIN)
+        self._put_target(param.name, path, target)
         return value
 
     def _load_elementwise(
@@ -188,7 +188,7 @@ class OptimizerLoad:
             slot = tensors.empty_like(param.tensor, dtype)
         places = param.slices(slot, self._view.name, path) if param.unit else {param.name: slot}
         for owner, place in places.items():
-            self._want(owner, path, place, slots[owner])
+            self._add_target(owner, path, place, slots[owner])
         return slot
 
     def _load_factor(self, param: Param, path: SlotPath, owner: str, stored: Any, own: Any) -> Any:
@@ -204,15 +204,15 @@ class OptimizerLoad:
             local = torch.empty(stored.shape, dtype=dtype_named(stored.dtype), device=whole.device)
             mesh = whole.device_mesh
             own = DTensor.from_local(local, mesh, [Replicate()] * mesh.ndim)
-        self._want(owner, path, own, stored)
+        self._add_target(owner, path, own, stored)
         return own
 
-    def _want(self, owner: str, path: SlotPath, place: Any, stored: Any) -> None:
+    def _add_target(self, owner: str, path: SlotPath, place: Any, stored: Any) -> None:
         name = self._name(owner, path)
         held = tensors.hold(place, name)[0] if isinstance(place, torch.Tensor) else place.hold(name)
         held.role = ROLE_OPTIMIZER
         self._restorer.fit(held, stored, name)
-        self._put_wanted(owner, path, held)
+        self._put_target(owner, path, held)
 
     def _load_shared_state(self) -> None:
         """As with a parameter's state, what the checkpoint lacks was absent."""
@@ -221,7 +221,7 @@ class OptimizerLoad:
             name = join(self._state_name, key)
             stored = self._find(self._stored_state, key, name)
             if stored is not ABSENT or not restorer.selection.takes(name):
-                self._wanted_state[key], self._states[key] = restorer.pair(
+                self._target_state[key], self._states[key] = restorer.pair(
                     value, stored, name, WITHIN
                 )
         owners = self._groups.owners
@@ -231,5 +231,5 @@ class OptimizerLoad:
             if not str(key).endswith("_flat_param") and (owners or not isinstance(stored, dict))
         }
         if owners is not None or not restorer.selection.filters:
-            pair = Pair(self._wanted_state, self._states)
+            pair = Pair(self._target_state, self._states)
             restorer.add_entries(pair, new, self._state_name, WITHIN)

@@ -19,12 +19,13 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._abi import ROLE_OPTIMIZER
-from .._describe import BY_SHARD, OWN, Survey, Verdicts
+from .._dtypes import dtype_named, name_of
 from .._errors import ArgumentError
 from .._records import CLASS
-from .._tree import Held, PerRank, join
+from .._tree import Held, PerRank, join, mapped
+from .._walker import BY_SHARD, OWN, Walker
 from . import subclasses, tensors, zero
-from .memory import dtype_named, name_of
+from .owners import Owners
 from .slots import Kind, Param, SlotPath, flatten, put, tensors_in, with_lists
 
 LAYOUT = "_local_layout"
@@ -34,43 +35,36 @@ NAME_KEYS = ("params", "param_names")
 
 class OptimizerView:
     def __init__(
-        self, optimizer: torch.optim.Optimizer, packed: Any, name: str, params: list[Param]
+        self, optimizer: Any, is_wrapped: bool, packed: Any, name: str, owners: Owners
     ) -> None:
         """`packed` is its state_dict(), as the object in the state has given it."""
-        self.name, self.params = name, params
+        self.optimizer, self.name, self.owners = optimizer, name, owners
+        held = zero.params_of(optimizer)
+        named = owners.name(list(map(id, held)))
+        self.is_by_position = named is None
+        self.params = named or [Param(tensor, str(at)) for at, tensor in enumerate(held)]
+        self._nameless = [] if named else [tensor for tensor in held if tensor not in owners]
         self.groups: list[dict[str, Any]] = packed["param_groups"]
         self.states: dict[Any, Any] = packed["state"]
         self.extras = {k: v for k, v in packed.items() if k not in ("state", "param_groups")}
         """What a subclass or a wrapper adds beside the two usual keys."""
-        self.owned = zero.owned(optimizer) if zero.is_zero(optimizer) else range(len(params))
+        self.owned = zero.owned(optimizer) if zero.is_zero(optimizer) else range(len(held))
         """The positions of the parameters whose state this rank keeps."""
-        self.is_by_position = False
-        self._strangers: list[torch.Tensor] = []
-        self._is_wrapped = False
+        self._is_wrapped = is_wrapped
         self._boxes: dict[Any, Any] = {}
-
-    @classmethod
-    def by_position(
-        cls, optimizer: Any, packed: Any, name: str, strangers: list[Any], is_wrapped: bool
-    ) -> "OptimizerView":
-        """For an optimizer of `strangers`, which have no names."""
-        held = (tensor for group in optimizer.param_groups for tensor in group["params"])
-        view = cls(optimizer, packed, name, [Param(t, str(at)) for at, t in enumerate(held)])
-        view.is_by_position, view._strangers, view._is_wrapped = True, strangers, is_wrapped
-        if any(map(tensors.is_flattened, strangers)):
-            raise view.nameless()
-        return view
+        if any(map(tensors.is_flattened, self._nameless)):
+            raise self.nameless()
 
     def nameless(self) -> ArgumentError:
         return ArgumentError(
-            f"'{self.name}' has {len(self._strangers)} parameters that no module in the state has, "
+            f"'{self.name}' has {len(self._nameless)} parameters that no module in the state has, "
             "so they have no names. Put the model or the master weights in the state (exclude= can "
             "leave their tensors out), and make the optimizer after sharding and after to_empty()"
         )
 
-    def check_saved(self, survey: Survey) -> ArgumentError | None:
+    def check_saved(self, walker: Walker) -> ArgumentError | None:
         """Parameters without names must be in the state, unless a wrapper answers for them."""
-        if self._is_wrapped or all(survey.holds(tensor, self.name) for tensor in self._strangers):
+        if self._is_wrapped or all(walker.holds(tensor, self.name) for tensor in self._nameless):
             return None
         return self.nameless()
 
@@ -97,16 +91,16 @@ class OptimizerView:
             return False
         return isinstance(value, torch.Tensor) and tuple(value.shape) == param.slot_shape()
 
-    def ballots(self, every_slot: bool) -> dict[str, str]:
+    def signatures(self, every_slot: bool) -> dict[str, str]:
         """With `every_slot`, also enough for a rank that has no state of a member to make some."""
         names = repr([[self.params[at].name for at in group["params"]] for group in self.groups])
-        ballots = {json.dumps([self.name]): hashlib.sha256(names.encode()).hexdigest()}
+        signatures = {json.dumps([self.name]): hashlib.sha256(names.encode()).hexdigest()}
         for param, path, value in self._slots:
             if path == ("step",) and not every_slot:
                 continue
             if type(value) is DTensor:
                 if subclasses.is_composite(value):
-                    ballots[json.dumps([None, self._name_of(param.name, path)])] = BY_SHARD
+                    signatures[json.dumps([None, self._name_of(param.name, path)])] = BY_SHARD
                 continue
             found = tensors_in(value)
             if not param.is_sharded or any(isinstance(tensor, DTensor) for tensor in found):
@@ -115,32 +109,32 @@ class OptimizerView:
             if (is_elementwise or path == ("step",)) and not (every_slot and param.member):
                 continue
             if is_elementwise:
-                ballot = repr(("slice", name_of(value.dtype), None))
+                signature = repr(("slice", name_of(value.dtype), None))
             elif isinstance(value, torch.Tensor) and value.ndim == 0:
-                ballot = repr(("scalar", name_of(value.dtype), repr(value.item())))
+                signature = repr(("scalar", name_of(value.dtype), repr(value.item())))
             else:
-                ballot = OWN if found else repr(("value", None, repr(value)))
-            ballots[json.dumps([self.name, param.name, *path])] = ballot
-        return ballots
+                signature = OWN if found else repr(("value", None, repr(value)))
+            signatures[json.dumps([self.name, param.name, *path])] = signature
+        return signatures
 
-    def entries(self, verdicts: Verdicts) -> dict[str, Any]:
-        """As get_state_dict() has them. `verdicts` is what came of all ranks' ballots."""
-        differ = verdicts.pop((), None) == OWN
+    def entries(self, merged: dict[tuple[Any, ...], str]) -> dict[str, Any]:
+        """As get_state_dict() has them. `merged` has all ranks' signatures, by path."""
+        differ = merged.pop((), None) == OWN
         by_name = {param.name: param for param in self.params}
         state: dict[Any, Any] = {}
-        for (owner, *path), verdict in verdicts.items():
+        for (owner, *path), signature in merged.items():
             param = by_name.get(owner)
-            if verdict == OWN:
+            if signature == OWN:
                 put(state, (owner, *path), PerRank(None))
                 state[owner][LAYOUT] = PerRank(param.layout() if param else None)
             elif param and param.is_elsewhere:
-                self._put_stand_in(state, param, tuple(path), verdict)
+                self._put_stand_in(state, param, tuple(path), signature)
         for param, slot, value in self._slots:
-            if verdicts and verdicts.get((param.name, *slot)) == OWN:
+            if merged and merged.get((param.name, *slot)) == OWN:
                 put(state, (param.name, *slot), PerRank(value))
             else:
                 self._put_slot(state, param, slot, value)
-        self._close_lists(state, {path[0] for path, said in verdicts.items() if said == OWN})
+        self._close_lists(state, {path[0] for path, said in merged.items() if said == OWN})
         # In one order on all ranks, for a caller who gathers them one by one.
         names = (name for param in self.params for name in param.names if name in state)
         ordered = dict.fromkeys(names) | state | self.shared_state()
@@ -164,7 +158,7 @@ class OptimizerView:
         """Not those of a flat parameter, of which a rank may have only some entries."""
         for name in {p.name for p, path, _ in self._slots if path[-1:] == (CLASS,) and not p.unit}:
             if name not in but:
-                state[name] = with_lists(state[name])
+                state[name] = mapped(state[name], with_lists)
 
     def _put_slot(self, state: dict[Any, Any], param: Param, path: SlotPath, value: Any) -> None:
         if self._is_elementwise(param, value):

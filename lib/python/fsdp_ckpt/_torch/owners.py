@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._restore import Restorer
+from .._errors import mismatch
 from .._tree import Shape, join
 from . import tensors
 from .modules import ModuleView, clean_name
@@ -113,7 +113,7 @@ class Owners:
                     found.setdefault(tuple(param.shape), [])  # which no new entry can follow
         return found
 
-    def layout_for(self, restorer: Restorer, name: str, shape: Shape, must: bool) -> Any:
+    def layout_for(self, name: str, shape: Shape, must: bool) -> Any:
         """The parameter that a new entry is laid out as: the one that it is named after, or any of
         its shape if they agree. None where it is to be whole."""
         alike = self._sharded.get(tuple(shape), [])
@@ -125,6 +125,6 @@ class Owners:
             return None
         if len({(param.device_mesh, param.placements) for _, param in alike}) == 1:
             return alike[0][1]
-        raise restorer.mismatch(
+        raise mismatch(
             name, "it was sharded, and no parameter shows how; have its object make it first"
         )

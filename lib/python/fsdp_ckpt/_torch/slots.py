@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from .._abi import ROLE_OPTIMIZER
 from .._checkpoint import StoredTensor
-from .._records import CLASS, SEQUENCES, put_together, take_apart
+from .._records import CLASS, SEQUENCES, is_record, put_together, take_apart
 from .._tree import Box, PerRank, items, join
 from . import generators, subclasses, tensors
 from .flat import Member, Slice, Unit
@@ -102,10 +102,7 @@ def flatten(state: Any, path: SlotPath = ()) -> Iterator[tuple[SlotPath, Any]]:
 
 def with_lists(node: Any) -> Any:
     """Lists and tuples are stored as such; other containers stay records."""
-    if type(node) is not dict:
-        return node
-    node = {key: with_lists(child) for key, child in node.items()}
-    return put_together(node) if node.get(CLASS) in SEQUENCES else node
+    return put_together(node) if is_record(node) and node[CLASS] in SEQUENCES else node
 
 
 def put(tree: dict[Any, Any], path: SlotPath, value: Any) -> None:

@@ -7,14 +7,15 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._checkpoint import StoredTensor
-from .._describe import Within
+from .._dtypes import dtype_named
+from .._errors import mismatch
 from .._records import CLASS, class_name, fields_of, is_dataclass, set_fields
-from .._restore import Pair, Restorer
+from .._restorer import Pair, Restorer
 from .._stored import ABSENT
 from .._tree import Box, Held, Opaque, Shape, join
+from .._walker import Within
 from . import subclasses, tensors
-from .memory import dtype_named
-from .subclasses import CONTEXT, NOTES, SHAPE, STRIDE
+from .subclasses import CONTEXT, NOTES, SHAPE, STRIDE, inner_of
 from .tensors import local_of
 
 DTYPE = "__dtype__"
@@ -23,34 +24,29 @@ DTYPE = "__dtype__"
 _MAX_BLOCK = 4096
 
 
-def is_needed(own: torch.Tensor, stored: Any) -> bool:
-    return subclasses.is_composite(own) or subclasses.is_record(stored)
-
-
-def fill(restorer: Restorer, own: Any, stored: Any, name: str, within: Within) -> Pair:
+def pair(restorer: Restorer, own: Any, stored: Any, name: str, within: Within) -> Pair:
     """For a tensor that the state has."""
     if stored is ABSENT:
         return Pair(None, own)
-    assert restorer.survey.scene
     if isinstance(stored, dict) and not subclasses.is_record(stored) and own is local_of(own):
         # A safetensors file has only the inner tensors.
-        inner, fixed = _inner(subclasses.take_apart(own, name)), within._replace(lent=False)
+        inner, fixed = inner_of(subclasses.take_apart(own, name)), within._replace(in_object=False)
         pairs = restorer.pair_children(inner, stored, name, fixed)
-        return Pair({field: pair.wanted for field, pair in pairs.items()}, own)
-    may_replace = within.lent and not restorer.survey.scene.is_weight(own)
+        return Pair({field: pair.target for field, pair in pairs.items()}, own)
+    may_replace = within.in_object and not restorer.walker.is_of_model(own)
     if subclasses.is_record(stored):
-        pair = load(restorer, own, own, stored, name, within)
-        found = local_of(pair.value)
+        loaded = load(restorer, own, own, stored, name, within)
+        found = local_of(loaded.value)
         if type(found) is type(local_of(own)) or may_replace or not subclasses.is_composite(found):
-            return pair
+            return loaded
         kind = f"a {type(found).__name__}"
     elif may_replace and isinstance(stored, StoredTensor) and stored.shape == own.shape:
         plain = tensors.empty_like(own, dtype_named(stored.dtype))
-        return Pair(restorer.survey.hold(plain, name, within), plain)
+        return Pair(restorer.walker.hold(plain, name, within), plain)
     else:
         kind = "a plain tensor" if isinstance(stored, StoredTensor) else "no tensor"
     ours = type(local_of(own)).__name__
-    raise restorer.mismatch(name, f"it is {kind} in the checkpoint, but a {ours} in the state")
+    raise mismatch(name, f"it is {kind} in the checkpoint, but a {ours} in the state")
 
 
 def load(restorer: Restorer, own: Any, like: Any, stored: Any, name: str, within: Within) -> Pair:
@@ -58,26 +54,26 @@ def load(restorer: Restorer, own: Any, like: Any, stored: Any, name: str, within
     shape = tuple(stored[SHAPE])
     if like is not None and tuple(like.shape) != shape:
         why = f"it is {list(shape)} in the checkpoint, but {list(like.shape)} in the state"
-        raise restorer.mismatch(name, why)
+        raise mismatch(name, why)
     by_shard = subclasses.is_by_shard(stored)
-    shards = {key: shard for key, shard in stored.items() if key not in NOTES}
+    shards = inner_of(stored)
     load = _Load(restorer, name, within, None if like is None else local_of(like).device)
     ours = local_of(own) if isinstance(own, torch.Tensor) else None
     if not by_shard:
         shards = {subclasses.shard_key(None, shape, name): load.flattened(stored, ours)}
     key = subclasses.shard_key(like, shape, name)
-    wanted: dict[Any, Any] = {}
+    target: dict[Any, Any] = {}
     if key is None:
         local = local_of(tensors.empty_like(like, like.dtype)) if ours is None else ours
     elif key in shards:
-        wanted[key], local = load.whole(ours, shards[key], join(name, key) if by_shard else name)
+        target[key], local = load.whole(ours, shards[key], join(name, key) if by_shard else name)
     else:
-        wanted, local = load.recut(ours, shards, key)
+        target, local = load.reshard(ours, shards, key)
     if not by_shard:
-        inner = _inner(next(iter(wanted.values()), {}))
-        wanted = restorer.claim(stored) | inner
+        inner = inner_of(next(iter(target.values()), {}))
+        target = restorer.claim(stored) | inner
     value = own if local is ours or local is ABSENT else tensors.laid_out_as(like, local)
-    return Pair({note: None for note in NOTES if note in stored} | wanted, value)
+    return Pair({note: None for note in NOTES if note in stored} | target, value)
 
 
 def _with_shape(context: Any, old: Shape, new: Shape) -> Any:
@@ -92,10 +88,6 @@ def _with_shape(context: Any, old: Shape, new: Shape) -> Any:
     return context
 
 
-def _inner(record: dict[Any, Any]) -> dict[Any, Any]:
-    return {field: child for field, child in record.items() if field not in NOTES}
-
-
 @dataclasses.dataclass
 class _Load:
     restorer: Restorer
@@ -107,7 +99,7 @@ class _Load:
         if kind := subclasses.find_subclass(record[CLASS], own):
             return kind
         why = f"it is a {record[CLASS].replace(':', '.')}, which is not imported"
-        raise self.restorer.mismatch(self.name, why)
+        raise mismatch(self.name, why)
 
     def _context(self, record: Any, name: str) -> Any:
         stored = Opaque("tensor's context", record.get(CONTEXT, b""))
@@ -125,14 +117,14 @@ class _Load:
         blank = torch.Tensor._make_wrapper_subclass(
             self._class_of(record, own), shape, stride, dtype=dtype, device=self.device or "cpu"
         )
-        for field, child in _inner(record).items():
+        for field, child in inner_of(record).items():
             if isinstance(child, StoredTensor):
                 vars(blank)[field] = self._empty(child)
             elif field != DTYPE:
                 name = join(self.name, field)
                 vars(blank)[field] = self.restorer.adopt(child, None, name, self.within).value
         fields = subclasses.take_apart(blank, self.name)
-        return fields | {field: record[field] for field in _inner(fields)}
+        return fields | {field: record[field] for field in inner_of(fields)}
 
     def whole(self, own: Any, stored: Any, name: str) -> Pair:
         """From a shard, or the whole, with just the indices of `own`."""
@@ -141,9 +133,9 @@ class _Load:
             fits = isinstance(own, torch.Tensor) and not subclasses.is_composite(own)
             if not fits or (own.shape, own.dtype) != (stored.shape, dtype_named(stored.dtype)):
                 own = self._empty(stored)
-            return Pair(restorer.survey.hold(own, name, self.within), own)
+            return Pair(restorer.walker.hold(own, name, self.within), own)
         if not subclasses.is_record(stored):
-            raise restorer.mismatch(name, "it is no tensor, or a filter hides a part of it")
+            raise mismatch(name, "it is no tensor, or a filter hides a part of it")
         if subclasses.is_by_shard(stored):
             return load(restorer, own, own, stored, name, self.within)
         kind = self._class_of(stored, own)
@@ -152,28 +144,28 @@ class _Load:
             field: restorer.pair(ours[field], child, join(name, field), self.within)
             if isinstance(ours.get(field), DTensor)
             else self.whole(ours.get(field), child, join(name, field))
-            for field, child in _inner(stored).items()
+            for field, child in inner_of(stored).items()
         }
-        wanted = dict.fromkeys(NOTES) | {field: pair.wanted for field, pair in pairs.items()}
+        target = dict.fromkeys(NOTES) | {field: pair.target for field, pair in pairs.items()}
         inner = {field: pair.value for field, pair in pairs.items()}
-        if inner.keys() == _inner(ours).keys() and all(inner[f] is ours[f] for f in inner):
+        if inner.keys() == inner_of(ours).keys() and all(inner[f] is ours[f] for f in inner):
             if ours[CONTEXT] == stored.get(CONTEXT):
-                return Pair(wanted, own)
-        elif ours and self.restorer.survey.scene and self.restorer.survey.scene.is_weight(own):
-            raise restorer.mismatch(name, "its inner tensors differ, as with another block size")
+                return Pair(target, own)
+        elif ours and restorer.walker.is_of_model(own):
+            raise mismatch(name, "its inner tensors differ, as with another block size")
         if (context := self._context(stored, name)) is ABSENT:
-            return Pair(wanted, ABSENT)
+            return Pair(target, ABSENT)
         return Pair(
-            wanted, kind.__tensor_unflatten__(inner, context, stored[SHAPE], stored[STRIDE])
+            target, kind.__tensor_unflatten__(inner, context, stored[SHAPE], stored[STRIDE])
         )
 
     def _refuse(self, why: str) -> Exception:
-        return self.restorer.mismatch(
+        return mismatch(
             self.name,
             f"it was saved in other shards, and {why}. Resume in the layout that saved it",
         )
 
-    def recut(self, own: Any, shards: dict[Any, Any], key: str) -> Pair:
+    def reshard(self, own: Any, shards: dict[Any, Any], key: str) -> Pair:
         """An inner tensor is either cut in proportion to the rows, or the same for all of them."""
         box = subclasses.box_of(key)
         boxes = {theirs: subclasses.box_of(theirs) or [] for theirs in shards}
@@ -185,7 +177,7 @@ class _Load:
         }
         records = [shards[at] for at in spans]
         if len({subclasses.is_record(r) and r[CLASS] for r in records} | {False}) != 2 or not all(
-            subclasses.is_record(r) and all(type(t) is StoredTensor for t in _inner(r).values())
+            subclasses.is_record(r) and all(type(t) is StoredTensor for t in inner_of(r).values())
             for r in records
         ):
             raise self._refuse("they are not all of one class")
@@ -195,14 +187,14 @@ class _Load:
         own = own if type(own) is kind else None
         sample = own if own is not None and len(own) != first[SHAPE][0] else None
         sample = self._some_rows(kind, first, context) if sample is None else sample
-        wanted: dict[Any, Any] = {at: dict.fromkeys(NOTES) for at in spans}
+        target: dict[Any, Any] = {at: dict.fromkeys(NOTES) for at in spans}
         inner = {}
-        for field, stored in _inner(first).items():
+        for field, stored in inner_of(first).items():
             sampled = tuple(getattr(sample, field).shape)
             is_cut = sampled != stored.shape
-            size = self._share(stored, first[SHAPE][0], len(rows)) if is_cut else None
+            size = self._portion(stored, first[SHAPE][0], len(rows)) if is_cut else None
             if is_cut and sampled != (
-                self._share(stored, first[SHAPE][0], len(sample)),
+                self._portion(stored, first[SHAPE][0], len(sample)),
                 *stored.shape[1:],
             ):
                 raise self._refuse(f"its '{field}' does not follow its rows")
@@ -215,18 +207,20 @@ class _Load:
                 theirs = shards[at][field]
                 if not is_cut and theirs.raw().tobytes() != stored.raw().tobytes():
                     raise self._refuse(f"each has its own '{field}'")
-                wanted[at][field] = self._want(inner[field], theirs, rows, span if is_cut else None)
+                target[at][field] = self._target(
+                    inner[field], theirs, rows, span if is_cut else None
+                )
         if own is not None and all(getattr(own, field) is inner[field] for field in inner):
-            return Pair(wanted, own)
+            return Pair(target, own)
         context = _with_shape(context, tuple(first[SHAPE]), shape)
         made = kind.__tensor_unflatten__(inner, context, shape, first[STRIDE])
         if made.shape != shape:
             raise self._refuse(f"a {class_name(kind)} cannot be made in another shape")
-        return Pair(wanted, made)
+        return Pair(target, made)
 
     def _some_rows(self, kind: Any, record: Any, context: Any) -> Any:
         """The subclass's own slice of a blank one, which shows what depends on the rows."""
-        inner = {field: self._empty(stored) for field, stored in _inner(record).items()}
+        inner = {field: self._empty(stored) for field, stored in inner_of(record).items()}
         blank = kind.__tensor_unflatten__(inner, context, record[SHAPE], record[STRIDE])
         for rows in range(1, min(len(blank), _MAX_BLOCK)):
             try:
@@ -236,20 +230,20 @@ class _Load:
                 continue
         raise self._refuse(f"a {kind.__name__} cannot be sliced")
 
-    def _share(self, stored: StoredTensor, of_rows: int, rows: int) -> int:
+    def _portion(self, stored: StoredTensor, of_rows: int, rows: int) -> int:
         """How much of an inner tensor goes with so many rows."""
-        share, rest = divmod(len(stored) * rows, of_rows)
+        size, rest = divmod(len(stored) * rows, of_rows)
         if rest:
             raise self._refuse("this rank's would cut through a block")
-        return share
+        return size
 
-    def _want(self, inner: Any, stored: StoredTensor, rows: range, span: range | None) -> Held:
+    def _target(self, inner: Any, stored: StoredTensor, rows: range, span: range | None) -> Held:
         """What a stored shard with the rows `span` adds to an inner tensor of ours."""
         place, offset = inner.detach(), [0] * inner.ndim
         if span:
             first, end = max(rows.start, span.start), min(rows.stop, span.stop)
             offset[0], at, count = (
-                self._share(stored, len(span), size)
+                self._portion(stored, len(span), size)
                 for size in (first - span.start, first - rows.start, end - first)
             )
             place = place[at : at + count]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from .._builder import pickled
+from .._pickles import pickled
 from .._records import CLASS, Record, class_name, find_class
 from .._tree import Shape, join
 from .placements import boxes
@@ -39,6 +39,10 @@ def find_subclass(name: str, own: Any = None) -> Any:
     kind = find_class(name, own)
     is_tensor = isinstance(kind, type) and issubclass(kind, torch.Tensor) and kind is not DTensor
     return kind if is_tensor and hasattr(kind, "__tensor_unflatten__") else None
+
+
+def inner_of(record: dict[Any, Any]) -> dict[Any, Any]:
+    return {field: child for field, child in record.items() if field not in NOTES}
 
 
 def key_of(box: list[range]) -> str:
@@ -82,10 +86,10 @@ def take_apart(tensor: Any, name: str) -> Record:
     return Record(dict(zip(NOTES, notes, strict=True)) | inner)
 
 
-def put_together(record: dict[str, Any]) -> Any:
-    """From a record that take_apart() made in this process, and whose tensors are live."""
-    if not (kind := find_subclass(record[CLASS])):
+def put_together(record: Any) -> Any:
+    """From a record that take_apart() made in this process. Any other node stays as it is, and so
+    does the dict of a sharded tensor's shards."""
+    if not is_record(record) or not (kind := find_subclass(record[CLASS])):
         return record
-    inner = {field: child for field, child in record.items() if field not in NOTES}
     context = pickle.loads(record[CONTEXT])
-    return kind.__tensor_unflatten__(inner, context, record[SHAPE], record[STRIDE])
+    return kind.__tensor_unflatten__(inner_of(record), context, record[SHAPE], record[STRIDE])

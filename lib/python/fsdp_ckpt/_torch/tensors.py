@@ -9,9 +9,9 @@ from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
 from torch.distributed.tensor import DTensor
 
 from .._abi import ROLE_PARAMETER
+from .._dtypes import dtype_named, name_of
 from .._errors import ArgumentError, UnsupportedError
 from .._tree import Box, Held, Run
-from .memory import dtype_named, name_of
 from .placements import boxes
 
 

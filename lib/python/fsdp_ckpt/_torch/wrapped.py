@@ -15,9 +15,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._abi import ROLE_BUFFER, ROLE_PARAMETER, ROLE_UNKNOWN
-from .._describe import is_container, is_stateful
-from .._tree import items
+from .._abi import ROLE_BUFFER, ROLE_PARAMETER
+from .._tree import is_container, is_stateful, items
 from . import zero
 from .tensors import storage_of
 
@@ -96,7 +95,7 @@ class Wrapped:
                     queue.append((child, distance + 1))
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for optimizer in self._optimizers:
                 if zero.is_zero(optimizer):
@@ -139,11 +138,7 @@ class Wrapped:
         return self._packed[id(packed)][1:]
 
     @cached_property
-    def _roles(self) -> dict[int | None, int]:
+    def roles(self) -> dict[int | None, int]:
+        """Of the modules' tensors, by their storage."""
         roles = {storage_of(t): ROLE_BUFFER for module in self.modules for t in module.buffers()}
-        roles |= {storage_of(t): ROLE_PARAMETER for m in self.modules for t in m.parameters()}
-        return roles | {None: ROLE_UNKNOWN}
-
-    def role_of(self, tensor: Any) -> int:
-        """Of a tensor that an object has taken from its module's state_dict()."""
-        return self._roles.get(storage_of(tensor), ROLE_UNKNOWN)
+        return roles | {storage_of(t): ROLE_PARAMETER for m in self.modules for t in m.parameters()}

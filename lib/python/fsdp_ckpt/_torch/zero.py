@@ -1,6 +1,7 @@
 """ZeroRedundancyOptimizer, each of whose ranks has the whole state of some parameters."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,19 +12,19 @@ def is_zero(optimizer: Any) -> bool:
     return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
 
-def _params(optimizer: Any) -> list[int]:
-    return [id(param) for group in optimizer.param_groups for param in group["params"]]
+def params_of(optimizer: Any) -> list[Any]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def owned(zero: Any) -> list[int]:
     """The positions of the parameters that this rank steps, in the order of its local optimizer."""
-    positions = {param: at for at, param in enumerate(_params(zero))}
-    return [positions[param] for param in _params(zero.optim)]
+    positions = {id(param): at for at, param in enumerate(params_of(zero))}
+    return [positions[id(param)] for param in params_of(zero.optim)]
 
 
 def _state_dict(zero: Any) -> dict[str, Any]:
     local, positions = zero.optim.state_dict(), dict(enumerate(owned(zero)))
-    counter = iter(range(sys.maxsize))
+    counter = itertools.count()
     groups = [
         {**group, "params": [next(counter) for _ in group["params"]]} for group in zero.param_groups
     ]
@@ -33,7 +34,7 @@ def _state_dict(zero: Any) -> dict[str, Any]:
 
 def _load_state_dict(zero: Any, packed: dict[str, Any]) -> None:
     positions = owned(zero)
-    counter = iter(range(sys.maxsize))
+    counter = itertools.count()
     groups = []
     for ours, local, loaded in zip(
         zero.param_groups, zero.optim.param_groups, packed["param_groups"], strict=True

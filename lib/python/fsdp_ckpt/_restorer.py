@@ -1,0 +1,375 @@
+"""Pairing a state with a checkpoint, without changing anything yet.
+
+Each step gives a Pair: what the C library is to read and check, and the value that the state is to
+have afterwards. Changes to the caller's objects wait in `actions` until the tensors are loaded.
+"""
+
+import ctypes
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _records
+from ._abi import ROLE_PARAMETER, lib
+from ._checkpoint import StoredTensor
+from ._dtypes import storage_of
+from ._errors import ArgumentError, MismatchError, UnsupportedError, mismatch
+from ._report import Finding
+from ._selection import Selection
+from ._stored import ABSENT, Elsewhere, Stored, unwrap
+from ._tree import (
+    Held,
+    Opaque,
+    PerRank,
+    is_container,
+    is_stateful,
+    is_value,
+    items,
+    join,
+    leaves,
+    prefixes,
+    strays,
+)
+from ._values import Values, like
+from ._walker import Walker, Within
+
+_SHARDED, _UNRECORDED = 0, 3  # of fsdp_placement
+
+
+class Pair(NamedTuple):
+    target: Any
+    """Held for a tensor, and None for a value, which the library only finds by name."""
+    value: Any
+
+
+def _has_pieces(stored: StoredTensor) -> bool:
+    unused = [ctypes.byref(ctypes.c_size_t()) for _ in range(3)]
+    return bool(lib.fsdp_node_piece(*unused, stored._node, 1))
+
+
+class Restorer:
+    """An object may have saved entries that it lacks now, or those may be another rank's. So it
+    gets them only in complete(), once the ranks have said which of the `offered` they have."""
+
+    def __init__(
+        self,
+        walker: Walker,
+        state: Any,
+        stored: Stored,
+        selection: Selection,
+        *,
+        strict: bool,
+        cast: bool,
+        trust_pickle: bool,
+    ) -> None:
+        self.walker, self.stored, self.selection = walker, stored, selection
+        self.strict, self.cast, self._values = strict, cast, Values(trust_pickle)
+        self.actions: list[Callable[[], object]] = []
+        self.findings: list[Finding] = []
+        self.offered: list[str] = []
+        self._offers: list[tuple[dict[Any, Any], str, Callable[[dict[Any, Any]], None]]] = []
+        self._new_tensors: dict[StoredTensor, Any] = {}
+        with self.walker.recording():
+            if isinstance(state, dict) and not state:
+                pair = self.adopt(stored.root, state, "", Within())
+                self.actions.append(partial(state.update, pair.value))
+            else:
+                pair = self.pair(state, stored.root, "", Within())
+        self.target: dict[Any, Any] = pair.target
+        self.wanted, self.settle = self.target, self.complete
+
+    def offer(
+        self, entries: dict[Any, Any], name: str, take: Callable[[dict[Any, Any]], None]
+    ) -> None:
+        """`take` will get those of the stored entries under `name` that are no other rank's."""
+        others = self.stored.saved_by_others
+        entries = {key: child for key, child in entries.items() if not others(join(name, key))}
+        self.offered += [join(name, key) for key in entries]
+        self._offers.append((entries, name, take))
+
+    def places_for(self, names: list[str]) -> list[str]:
+        ours = {name for name, _ in leaves(self.target, Held)}
+        return sorted((ours | {above for n in ours for above in prefixes(n)}).intersection(names))
+
+    def complete(self, placed: Collection[str]) -> None:
+        """The last of the pairing. Some rank's state has a place for each of `placed`."""
+        later, self.actions = self.actions, []  # what these add must precede the objects' loads
+        for entries, name, take in self._offers:
+            take(
+                {
+                    key: child
+                    for key, child in entries.items()
+                    if join(name, key) not in placed or type(child) is PerRank
+                }
+            )
+        self.actions += later
+        self.walker.finish()
+        self.actions += self._values.refills
+        self.findings += self._values.check_trust(self.strict)
+
+    def finish(self) -> None:
+        """Once the tensors are loaded."""
+        with self.walker.recording():
+            for action in self.actions:
+                action()
+
+    def was_sharded(self, stored: StoredTensor) -> bool | None:
+        """None if the checkpoint does not say."""
+        placement = lib.fsdp_node_tensor(stored._node).contents.placement
+        if placement != _UNRECORDED:
+            return bool(placement == _SHARDED)
+        if _has_pieces(stored):
+            return True
+        return False if stored.shape[:1] > (1,) and self._shows_shards else None
+
+    @cached_property
+    def _shows_shards(self) -> bool:
+        found = leaves(self.stored.root, StoredTensor)
+        return any(isinstance(leaf, StoredTensor) and _has_pieces(leaf) for _, leaf in found)
+
+    def claim(self, stored: Any) -> Any:
+        """What makes the library count stored entries as used, though it reads none of them."""
+        if isinstance(stored := unwrap(stored), StoredTensor):
+            return Held(None, stored.dtype, stored.shape, [])
+        if isinstance(stored, Elsewhere):
+            return {}
+        if is_value(stored, StoredTensor):
+            return None
+        return {key: self.claim(child) for key, child in items(stored)}
+
+    def pair(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
+        stored = unwrap(stored)
+        selection = self.selection
+        if isinstance(stored, Elsewhere):
+            return Pair({}, own)
+        if stored is ABSENT and selection.filters:
+            if not (selection.takes if self.walker.is_tensor(own) else selection.reaches)(name):
+                return Pair({}, own)
+        if _records.is_record(stored) and selection.excludes(name):
+            return Pair(self.claim(stored), own)
+        if isinstance(own, PerRank):
+            return self._pair_per_rank(own, stored, name, within)
+        return self._pair_by_kind(own, stored, name, within)
+
+    def _pair_by_kind(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
+        walker = self.walker
+        if walker.is_tensor(own):
+            return self._pair_tensor(own, stored, name, within)
+        if is_stateful(own):
+            return self._pair_object(own, stored, name, within)
+        if not isinstance(stored, Opaque) and (record := walker.record_of(own)):
+            return self._pair_record(own, record, stored, name, within)
+        if is_container(own) and self._is_paired_by_key(own, stored, within):
+            return self._pair_container(own, stored, name, within)
+        if stored is ABSENT:
+            return Pair(self._outline(own), own)
+        return self.adopt(stored, own, name, within)
+
+    def _pair_per_rank(self, own: PerRank[Any], stored: Any, name: str, within: Within) -> Pair:
+        """It takes no part of another rank's copy, which the library reports as skipped."""
+        if within.per_rank or not self.stored.stands_in(name):
+            target, value = self.pair(own.value, stored, name, within._replace(per_rank=True))
+            self.actions.append(partial(setattr, own, "value", value))
+            return Pair(target, own)
+        return Pair(PerRank(self.adopt(stored, ABSENT, name, Within()).target), own)
+
+    def _is_paired_by_key(self, own: Any, stored: Any, within: Within) -> bool:
+        """If not, it takes what is stored as a whole."""
+        if not own:  # but other ranks may have places in it
+            is_dict = isinstance(own, dict) and isinstance(stored, dict)
+            return within.in_object and is_dict and not _records.is_record(stored)
+        is_ours = isinstance(own, Mapping) and (stored is ABSENT or not within.in_object)
+        return is_ours or self.walker.has_places(own)
+
+    def _outline(self, value: Any) -> Any:
+        if is_value(value, StoredTensor):
+            return None
+        return {key: self._outline(child) for key, child in items(value)}
+
+    def _is_fixed(self, own: Any) -> bool:
+        """Whether it is or holds part of a model, so that a checkpoint cannot resize or drop it."""
+        if is_stateful(own) or self.walker.is_of_model(own):
+            return True
+        return any(self._is_fixed(child) for _, child in items(own))
+
+    def _pair_tensor(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
+        is_array = isinstance(own, np.ndarray)
+        is_tensor = isinstance(stored, StoredTensor)
+        if is_array and isinstance(stored, Opaque):
+            return self.adopt(stored, own, name, within)
+        if within.in_object and stored is not ABSENT and within.role != ROLE_PARAMETER:
+            resized = not is_tensor or stored.shape != getattr(own, "shape", stored.shape)
+            if resized and not self._is_fixed(own) and not (is_tensor and self.was_sharded(stored)):
+                return self.adopt(stored, own, name, within, getattr(own, "device", None))
+        if is_array and not own.flags.writeable:
+            own = own.copy()
+        held = self.walker.hold(own, name, within._replace(per_rank=False))
+        self.fit(held, stored, name)
+        return Pair(held, own)
+
+    def fit(self, held: Held, stored: Any, name: str) -> None:
+        """The library checks the rest."""
+        if not isinstance(stored, StoredTensor) or stored.dtype == held.dtype:
+            return
+        if not self.cast:
+            raise MismatchError(
+                f"'{name}' is {stored.dtype} in the checkpoint, but {held.dtype} in the state; "
+                "to convert it, pass cast=True"
+            )
+        if isinstance(held.origin, np.ndarray) and storage_of(stored.dtype) != stored.dtype:
+            raise UnsupportedError(f"'{name}' is {stored.dtype}, which NumPy cannot cast from")
+        held.dtype = stored.dtype
+
+    def pair_children(self, own: Any, stored: Any, name: str, within: Within) -> dict[Any, Pair]:
+        names = ((key, child, join(name, key)) for key, child in items(own))
+        return {
+            key: self.pair(child, self.stored.find(stored, key, full), full, within)
+            for key, child, full in names
+        }
+
+    def _pair_container(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
+        if within.in_object and isinstance(own, list | tuple) and isinstance(stored, list | tuple):
+            if len(own) != len(stored) and not self._is_fixed(own[len(stored) :]):
+                if is_value(stored, StoredTensor):
+                    return self.adopt(stored, own, name, within)
+                own = [*own, *[None] * len(stored)][: len(stored)]
+                own = type(stored)(own)
+        pairs = self.pair_children(own, stored, name, within)
+        target = {key: pair.target for key, pair in pairs.items()}
+        values = {key: pair.value for key, pair in pairs.items()}
+        if within.in_object and isinstance(own, Mapping) and (new := self._gained(own, stored)):
+            return self.add_entries(Pair(target, like(own, values, own)), new, name, within)
+        changed = {key: value for key, value in values.items() if value is not own[key]}
+        if changed and (within.in_object or not isinstance(own, MutableMapping | list)):
+            if not name and not within.in_object:
+                raise ArgumentError("the state has values to load, so it must be a mutable dict")
+            return Pair(target, like(own, values, own))
+        self.actions += [partial(own.__setitem__, *change) for change in changed.items()]
+        return Pair(target, own)
+
+    def _gained(self, own: Mapping[Any, Any], stored: Any) -> dict[Any, Any]:
+        """Further tensors beside a module's weights are another model's, so they are unexpected."""
+        new = strays(own, stored)
+        if new and ROLE_PARAMETER in map(self.walker.role_of, own.values()):
+            return {key: child for key, child in new.items() if is_value(child, StoredTensor)}
+        return new
+
+    def add_entries(self, pair: Pair, new: dict[Any, Any], name: str, within: Within) -> Pair:
+        """An object that has run may have more to its state than a new one."""
+
+        def take(entries: dict[Any, Any]) -> None:
+            for key, child in entries.items():
+                pair.target[key], value = self.adopt(child, ABSENT, join(name, key), within)
+                if value is not ABSENT:
+                    pair.value[self._own_key(key, pair.value)] = value
+
+        self.offer(new, name, take)
+        return pair
+
+    def _pair_object(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
+        within = within._replace(in_object=True)
+        before = self.walker.state_dict(own, within)
+        if isinstance(before, Mapping) and not self.walker.is_of_model(before):
+            target, after = self._pair_container(before, stored, name, within)
+        else:
+            target, after = self.pair(before, stored, name, within)
+        if stored is not ABSENT:
+            self.actions.append(partial(self._load_object, own, after))
+        return Pair(target, own)
+
+    def _load_object(self, node: Any, entries: Any) -> None:
+        node.load_state_dict(entries)
+
+    def _pair_record(self, own: Any, record: Any, stored: Any, name: str, within: Within) -> Pair:
+        if not _records.is_dataclass(own):
+            within = within._replace(in_object=True)  # a deque has had another length
+        pairs = self.pair_children(record, stored, name, within)
+        fields = record | {key: p.value for key, p in pairs.items() if key != _records.CLASS}
+        target = {key: pair.target for key, pair in pairs.items()}
+        return Pair(target, self._values.in_place(own, _records.put_together(fields, own), within))
+
+    def adopt(
+        self,
+        stored: Any,
+        own: Any,
+        name: str,
+        within: Within,
+        device: object = None,
+        keep_ties: bool = True,
+    ) -> Pair:
+        """Takes what is stored, whatever its form. The value is `own` where that cannot be done."""
+        stored = unwrap(stored)
+        if isinstance(stored, Elsewhere):
+            return Pair({}, own)
+        if isinstance(stored, StoredTensor):
+            made = self._new_tensors if keep_ties else {}
+            if stored not in made:
+                made[stored] = self._new_tensor(stored, own, name, within, device)
+            tensor = made[stored]
+            return Pair(self.walker.hold(tensor, name, within._replace(per_rank=False)), tensor)
+        if is_value(stored, StoredTensor):
+            return Pair(None, self._values.adopt(stored, own, name, within))
+        if _records.is_record(stored):
+            if self.selection.excludes(name):
+                return Pair(self.claim(stored), own)
+            return self._adopt_record(stored, own, name, within, device, keep_ties)
+        pair = self._adopt_children(stored, own, name, within, device, keep_ties)
+        if isinstance(stored, dict) and isinstance(own, Mapping):
+            for key, child in own.items():
+                if key not in pair.value and self._is_unseen(child, join(name, key)):
+                    pair.value[key] = child
+        return Pair(pair.target, like(own, pair.value, stored))
+
+    def _adopt_children(self, stored: Any, own: Any, name: str, within: Within, *how: Any) -> Pair:
+        own_children, pair = dict(items(own)), Pair({}, {})
+        # A list may have grown. Its last item shows whether the new ones are arrays or tensors.
+        further = own[-1] if isinstance(own, list) and own else None
+        further = further if isinstance(further, np.ndarray) else ABSENT
+        for key, child in items(stored):
+            full, ours = join(name, key), self._own_key(key, own_children)
+            if within.in_object and type(stored) is dict and self.stored.saved_by_others(full):
+                continue
+            pair.target[key], value = self.adopt(
+                child, own_children.get(ours, further), full, within, *how
+            )
+            if value is not ABSENT or not isinstance(stored, dict):
+                pair.value[ours] = None if value is ABSENT else value
+        return pair
+
+    def _adopt_record(self, stored: Any, own: Any, name: str, within: Within, *how: Any) -> Pair:
+        target, fields = self._adopt_children(stored, own, name, within, *how)
+        return Pair(
+            target, self._values.in_place(own, self.put_together(fields, own, name), within)
+        )
+
+    def put_together(self, record: dict[Any, Any], own: Any, name: str) -> Any:
+        if (made := _records.put_together(record, own)) is None:
+            kind = record[_records.CLASS].replace(":", ".")
+            raise mismatch(name, f"it is a {kind}, and no imported module has that class")
+        return made
+
+    def _is_unseen(self, own: Any, name: str) -> bool:
+        """Whether the format or a filter would hide this from us, even if it had been saved."""
+        names = [leaf for leaf, _ in leaves(own, StoredTensor, name)]
+        if not names:
+            return not self.stored.keeps_keys
+        return not any(map(self.selection.takes, names))
+
+    def _own_key(self, key: Any, own: dict[Any, Any]) -> Any:
+        """DCP turns keys into strings."""
+        if self.stored.keeps_keys or not isinstance(key, str) or key in own or not own:
+            return key
+        if key.removeprefix("-").isdecimal() and type(next(iter(own))) is int:
+            return int(key)
+        return next((ours for ours in own if str(ours) == key), key)
+
+    def _new_tensor(
+        self, stored: StoredTensor, own: Any, name: str, within: Within, device: object
+    ) -> Any:
+        if storage_of(stored.dtype) != stored.dtype:
+            raise UnsupportedError(
+                f"'{name}' is {stored.dtype}, which NumPy lacks; import torch, or use open()"
+            )
+        return np.empty(stored.shape, stored.dtype)
