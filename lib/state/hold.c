@@ -1,7 +1,7 @@
 /* A state's tensors, and the parts of them that this rank holds. */
 #include "state/state.h"
-#include "tree/json.h"
 #include "util/abi.h"
+#include "util/json.h"
 
 #include <string.h>
 

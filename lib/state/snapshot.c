@@ -1,8 +1,8 @@
 #include "state/snapshot.h"
 
 #include "state/variables.h"
-#include "tree/json.h"
 #include "tree/repr.h"
+#include "util/json.h"
 
 typedef struct {
     fsdp_arena *arena;

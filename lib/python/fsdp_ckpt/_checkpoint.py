@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ._abi import OPEN_KEEP_UNREADABLE, OpenOptions, lib
 from ._calls import Handle, Path, call, decode, encode_path, numbers
-from ._dtypes import storage_of, widen
+from ._dtypes import storage_of, to_torch, widen
 from ._errors import ArgumentError
 from ._nodes import AllRanks, TreeReader
 from ._report import Report, read_finding, warn_about
@@ -124,9 +124,7 @@ class StoredTensor:
 
     def to_torch(self, index: Any = ...) -> "torch.Tensor":
         """Like indexing, but gives a CPU tensor of the stored dtype."""
-        from ._torch import memory
-
-        return memory.from_numpy(self.raw(index), self.dtype)
+        return to_torch(self.raw(index), self.dtype)
 
     def _read_into(self, address: int, offset: Sequence[int], extent: Sequence[int]) -> None:
         """Reads a box, row-major, into host memory that has room for it."""

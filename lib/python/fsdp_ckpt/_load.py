@@ -14,11 +14,11 @@ from ._background import wait_all_staged
 from ._builder import State
 from ._calls import Handle, Job, Path, Progress, encode_path
 from ._checkpoint import Source, StoredTensor
+from ._describe import restorer_for
 from ._errors import Error, MismatchError, ReplacedError
 from ._ranks import DEFAULT_TIMEOUT, session, team_of
 from ._records import CLASS
 from ._report import Report, read_report, warn_about
-from ._restore import Restorer
 from ._selection import Globs, Selection
 from ._stored import Stored
 from ._tree import leaves
@@ -100,7 +100,7 @@ def load(
                 source = Source(path, selection, keep_unreadable=not strict)
                 opened.callback(source.close)
                 stored = Stored(source, ranks.rank, ranks.size)
-                restorer = Restorer(
+                restorer = restorer_for(
                     state, stored, selection, strict=strict, cast=cast, trust_pickle=trust_pickle
                 )
                 offered.mine = restorer.offered
@@ -109,9 +109,9 @@ def load(
                 with ranks.together(_union) as placed:
                     placed.mine = restorer.places_for(offered.decision)
             with ranks.together():
-                restorer.settle(set(placed.decision))
+                restorer.complete(set(placed.decision))
                 wait_all_staged()
-                target = State(selection.prune(restorer.wanted))
+                target = State(selection.prune(restorer.target))
         options = _abi.LoadOptions(
             flags=0 if strict else _LENIENT,
             resources=job.resources,

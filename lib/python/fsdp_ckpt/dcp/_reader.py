@@ -26,12 +26,12 @@ from .._records import is_record
 from .._report import Finding, Report, warn_about
 from .._selection import Selection
 from .._stored import ABSENT, Elsewhere, Stored, unwrap
+from .._torch import memory
+from .._torch.tensors import inner_names, local_of
 from .._tree import Opaque, items, join, leaves
-from . import memory
-from .dcp_metadata import flattened, metadata_of, recorded_by_dcp
-from .dcp_storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of, save_id_of
-from .dcp_values import Given, has_records, is_composite, pack, pickles_in, revive, saved
-from .tensors import inner_names, local_of
+from ._metadata import flattened, metadata_of, recorded_by_dcp
+from ._storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of, save_id_of
+from ._values import Given, has_records, is_composite, pack, pickles_in, revive, saved
 
 # What a state dict may have where the checkpoint has a tensor, and DCP would have a pickle.
 _VALUES = (np.ndarray, list, int, float, type(None))

@@ -25,10 +25,10 @@ from .._ranks import ALONE, DEFAULT_TIMEOUT, Session, session, team_of
 from .._report import Report, warn_about
 from .._save import Compression, Request, Saving, write
 from .._selection import Selection
+from .._torch import memory, tensors
 from .._tree import Box, Held
-from . import memory, tensors
-from .dcp_storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of, save_id_of
-from .dcp_values import is_composite, unpack
+from ._storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of, save_id_of
+from ._values import is_composite, unpack
 
 
 def _place(tree: Any, path: tuple[Any, ...]) -> Any:

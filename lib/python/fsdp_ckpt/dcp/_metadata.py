@@ -13,8 +13,8 @@ from .._checkpoint import StoredTensor
 from .._pickles import _Maker, _Unpickler
 from .._records import is_record
 from .._stored import unwrap
+from .._torch import memory
 from .._tree import Opaque, items
-from . import memory
 
 
 def _is_entered(node: Any) -> bool:

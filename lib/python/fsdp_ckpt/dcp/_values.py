@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from .. import _pickles
-from .._builder import pickled
 from .._checkpoint import StoredTensor
-from .._describe import is_stateful
+from .._pickles import pickled
 from .._records import is_record
 from .._stored import Elsewhere, unwrap
-from .._tree import Opaque, items, join
+from .._torch import subclasses
+from .._tree import Opaque, is_stateful, items, join
 from .._values import like
-from . import subclasses
 
 _RAW = "builtins.bytes"
 """The class of the opaque object for a byte item that the planner did not make with torch.save."""

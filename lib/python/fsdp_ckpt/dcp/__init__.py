@@ -4,7 +4,7 @@ dcp.save(state_dict, storage_writer=fsdp_ckpt.dcp.Writer(path))
 dcp.load(state_dict, storage_reader=fsdp_ckpt.dcp.Reader(path))
 """
 
-from ._torch.dcp_reader import Reader
-from ._torch.dcp_writer import Writer
+from ._reader import Reader
+from ._writer import Writer
 
 __all__ = ["Reader", "Writer"]
