@@ -1,8 +1,12 @@
+/* A comm's lifetime, and single messages between two of its ranks. */
 #include "comm/rounds.h"
 #include "tensor/layout.h"
 #include "util/abi.h"
 
+#include <math.h>
 #include <stdlib.h>
+
+#define MAX_TIMEOUT 1e7
 
 fsdp_status fsdp_comm_new(fsdp_comm **out, const fsdp_comm_ops *ops, void *context, size_t rank,
                           size_t world_size, fsdp_error *err)
@@ -71,4 +75,62 @@ size_t fsdp_comm_rank(const fsdp_comm *comm)
 size_t fsdp_comm_world_size(const fsdp_comm *comm)
 {
     return comm ? comm->world_size : 1;
+}
+
+fsdp_status fsdp_group_init(fsdp_group *group, fsdp_comm *comm, double timeout, fsdp_status so_far)
+{
+    group->comm = comm;
+    group->flag = false;
+    group->rank = fsdp_comm_rank(comm);
+    group->size = fsdp_comm_world_size(comm);
+    group->timeout = timeout > 0 ? fmin(timeout, MAX_TIMEOUT) : FSDP_DEFAULT_TIMEOUT;
+    if (so_far != FSDP_OK || timeout >= 0)
+        return so_far;
+    return fsdp_fail(&group->err, FSDP_ERR_ARGUMENT,
+                     "the timeout must be a number of seconds, or 0");
+}
+
+fsdp_status fsdp_group_result(const fsdp_group *group, fsdp_status st, fsdp_error *err)
+{
+    if (st != FSDP_OK)
+        fsdp_error_set(err, st, "%s", group->err.message);
+    return st;
+}
+
+fsdp_status fsdp_comm_transfer(fsdp_comm *comm, size_t peer, const void *from, void *to,
+                               size_t size, double timeout, fsdp_error *err)
+{
+    *err = (fsdp_error){.message = "the transport failed"};
+    err->status = from ? comm->ops.send(comm->context, peer, from, size, timeout, err)
+                       : comm->ops.receive(comm->context, peer, to, size, timeout, err);
+    return err->status;
+}
+
+static fsdp_status transfer(fsdp_group *g, size_t peer, const void *from, void *to, size_t size,
+                            fsdp_error *err)
+{
+    fsdp_status *lost = &g->comm->lost[peer];
+    /* Rank 0 gives up first, so that the others still wait to hear why. */
+    double timeout = g->rank == 0 ? g->timeout : 2 * g->timeout;
+
+    if (*lost == FSDP_OK)
+        *lost = fsdp_comm_transfer(g->comm, peer, from, to, size, timeout, err);
+    else
+        fsdp_error_set(err, *lost, "the transport failed");
+    if (*lost == FSDP_ERR_TIMEOUT)
+        return fsdp_fail(err, *lost, "rank %zu did not answer within %g s", peer, timeout);
+    if (*lost != FSDP_OK)
+        fsdp_error_prefix(err, "talking to rank %zu", peer);
+    return *lost;
+}
+
+fsdp_status fsdp_send(fsdp_group *group, size_t peer, const void *data, size_t size,
+                      fsdp_error *err)
+{
+    return transfer(group, peer, data, NULL, size, err);
+}
+
+fsdp_status fsdp_receive(fsdp_group *group, size_t peer, void *data, size_t size, fsdp_error *err)
+{
+    return transfer(group, peer, NULL, data, size, err);
 }

@@ -7,7 +7,7 @@
 /* With a long timeout, a failure should still end the others' work soon. */
 #define LONGEST_INTERVAL 10.0
 
-static void wind(fsdp_heartbeat *heartbeat)
+static void schedule(fsdp_heartbeat *heartbeat)
 {
     heartbeat->due = fsdp_seconds() + fmin(heartbeat->group.timeout / 4, LONGEST_INTERVAL);
     heartbeat->bytes_then = heartbeat->bytes;
@@ -19,13 +19,13 @@ static bool hold_round(fsdp_heartbeat *heartbeat, fsdp_status mine, bool is_at_w
     fsdp_group *group = &heartbeat->group;
     fsdp_status st;
 
-    group->is_at_work = is_at_work;
+    group->flag = is_at_work;
     st = fsdp_gather_call(group, mine, "%s %s", heartbeat->verb, heartbeat->path);
     if (st != FSDP_OK && heartbeat->clear_away)
         heartbeat->clear_away(heartbeat->context);
     heartbeat->verdict = fsdp_broadcast(group, st, NULL);
-    wind(heartbeat);
-    return heartbeat->verdict == FSDP_OK && group->is_at_work;
+    schedule(heartbeat);
+    return heartbeat->verdict == FSDP_OK && group->flag;
 }
 
 void fsdp_heartbeat_tick(fsdp_heartbeat *heartbeat)
@@ -57,7 +57,7 @@ const fsdp_resources *fsdp_heartbeat_start(fsdp_heartbeat *heartbeat, const fsdp
     heartbeat->resources.size = sizeof heartbeat->resources;
     heartbeat->resources.progress = on_progress;
     heartbeat->resources.progress_context = heartbeat;
-    wind(heartbeat);
+    schedule(heartbeat);
     return &heartbeat->resources;
 }
 

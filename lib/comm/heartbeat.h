@@ -1,4 +1,4 @@
-/* Keeping in touch during a step that can take longer than the timeout. Every quarter of that, the
+/* A heartbeat, for a step that can take longer than the timeout. Every quarter of that, the
  * ranks hold a round in which each says whether it is still at work. A rank takes part only if it
  * is done or has made progress since the last, so the timeout limits standing still, not slowness.
  * A failure on one rank ends the step on all at the next round. */
@@ -23,15 +23,15 @@ typedef struct fsdp_heartbeat {
 } fsdp_heartbeat;
 
 /* Returns resources for the step's jobs: the caller's, which must be whole, with a progress
- * callback that also feeds the watch. If `jobs_tick`, that callback holds the rounds. */
+ * callback that also feeds the heartbeat. If `jobs_tick`, that callback holds the rounds. */
 const fsdp_resources *fsdp_heartbeat_start(fsdp_heartbeat *heartbeat, const fsdp_group *group,
                                            const fsdp_resources *callers, bool jobs_tick);
 
 /* Holds a round if one is due. */
 void fsdp_heartbeat_tick(fsdp_heartbeat *heartbeat);
 
-/* Collective. Waits until all ranks are done, and gives the verdict. The error of `mine` is in
- * `group`, and so is the verdict's. */
+/* Collective. Waits until all ranks are done, and returns the first failure of any. Its error
+ * is in `group`, where that of `mine` must be. */
 fsdp_status fsdp_heartbeat_end(fsdp_heartbeat *heartbeat, fsdp_group *group, fsdp_status mine);
 
 #endif

@@ -1,6 +1,6 @@
-/* Collective steps. A round is fsdp_gather() and then fsdp_broadcast(), or the latter alone
- * if only rank 0 has had a chance to fail, on every rank, whatever
- * has gone wrong on it: that is how a failure anywhere becomes the same status everywhere.
+/* The collective protocol. A round gathers each rank's status and payload to rank 0, and broadcasts
+ * the result. Every rank must enter it, even after a local error: that is how a failure anywhere
+ * becomes the same status everywhere. If only rank 0 can have failed, the broadcast is enough.
  *
  * Rank 0 waits `timeout` for the others, and they wait twice that for its answer. A rank that
  * misses a round is lost to this comm, and every later round fails, naming it. */
@@ -18,18 +18,18 @@ struct fsdp_comm {
     void *context;
     size_t rank, world_size;
     uint64_t round;
-    size_t neighbours; /* the ranks on our CPUs, we too; 0 until fsdp_divide_cpus() has counted */
-    fsdp_status *lost; /* by rank: why we no longer wait for it */
-    fsdp_fabric
-        *fabric; /* optional. If there is one, `context` is its or another comm's to release */
+    size_t neighbours;   /* the ranks on our CPUs, with this one; 0 until they are counted */
+    fsdp_status *lost;   /* by rank: why we no longer wait for it */
+    fsdp_fabric *fabric; /* optional. With one, `context` is not this comm's to release */
 };
 
+/* One call's use of a comm. */
 typedef struct fsdp_group {
     fsdp_comm *comm; /* NULL for a single process */
     size_t rank, size;
     double timeout;
-    bool is_at_work; /* this rank is, before a round, and any is, after it: see watch.h */
-    fsdp_error err;  /* this rank's failure before a round, and everyone's after it */
+    bool flag;      /* after a round, whether any rank's was true before it */
+    fsdp_error err; /* this rank's failure before a round, and everyone's after it */
 } fsdp_group;
 
 /* Sets all but `err`. Returns `so_far`, or refuses the timeout, for which 0 is the default; either
@@ -44,8 +44,8 @@ typedef fsdp_status (*fsdp_take_fn)(void *context, size_t rank, fsdp_cursor payl
 fsdp_status fsdp_gather(fsdp_group *group, fsdp_status mine, const fsdp_buf *payload,
                         fsdp_take_fn take, void *context);
 
-/* Gives every rank rank 0's `verdict`, and with FSDP_OK its payload, which may be NULL on all. */
-fsdp_status fsdp_broadcast(fsdp_group *group, fsdp_status verdict, fsdp_buf *payload);
+/* Gives every rank rank 0's `result`, and with FSDP_OK its payload, which may be NULL on all. */
+fsdp_status fsdp_broadcast(fsdp_group *group, fsdp_status result, fsdp_buf *payload);
 
 /* A round without payloads. */
 fsdp_status fsdp_agree(fsdp_group *group, fsdp_status mine);
@@ -59,7 +59,7 @@ fsdp_status fsdp_conclude(fsdp_group *group, fsdp_status mine);
 FSDP_PRINTF(3, 4)
 fsdp_status fsdp_gather_call(fsdp_group *group, fsdp_status mine, const char *format, ...);
 
-/* That and its announcement. */
+/* That and the broadcast. */
 #define fsdp_agree_on(group, ...) fsdp_broadcast(group, fsdp_gather_call(group, __VA_ARGS__), NULL)
 
 /* A round in which all learn whether `*flag` is true on any rank. */
@@ -67,6 +67,10 @@ fsdp_status fsdp_agree_any(bool *flag, fsdp_group *group);
 
 /* Hands the group's error to the caller, if `st` is a failure. Returns `st`. */
 fsdp_status fsdp_group_result(const fsdp_group *group, fsdp_status st, fsdp_error *err);
+
+/* Asks the transport to send `from` or to receive `to`, whichever is not NULL. */
+fsdp_status fsdp_comm_transfer(fsdp_comm *comm, size_t peer, const void *from, void *to,
+                               size_t size, double timeout, fsdp_error *err);
 
 /* One message between two ranks, between rounds. A failure loses the peer. */
 fsdp_status fsdp_send(fsdp_group *group, size_t peer, const void *data, size_t size,

@@ -40,7 +40,9 @@ def test_absent_and_disagreeing_ranks_are_named_and_the_next_save_works():
             fsdp_ckpt.save("refused", {**state, "step": 1 + (rank == 3)})
         with pytest.raises(fsdp_ckpt.MismatchError, match="rank 1 disagrees.*sharded.*local"):
             fsdp_ckpt.save("refused", state, mode="local" if rank == 1 else "sharded")
-        with pytest.raises(fsdp_ckpt.MismatchError, match=r"rank 2 calls load\(\)"):
+        with pytest.raises(
+            fsdp_ckpt.MismatchError, match=r"call save\(\).*rank 2 asks to call load\(\)"
+        ):
             (fsdp_ckpt.load if rank == 2 else fsdp_ckpt.save)("refused", state)
         with pytest.raises(fsdp_ckpt.UnsupportedError, match=f"{'rank 1: ' * (rank != 1)}'f' is a"):
             fsdp_ckpt.save("refused", {**state, "f": (lambda: 0) if rank == 1 else None})
@@ -60,7 +62,7 @@ def test_a_file_store_serves_even_with_a_dead_rank_s_call_left_in_it():
         dist.destroy_process_group()
         dist.init_process_group("gloo", f"file://{Path.cwd()}/store", rank=rank, world_size=3)
         if rank == 0:
-            hello = json.dumps({"value": ["load()", None], "reply": "nobody"})
+            hello = json.dumps({"call": "load()", "reply": "nobody"})
             key = f"fsdp-ckpt/main/{_identity(dist, dist.group.WORLD)}/1"
             dist.distributed_c10d._get_default_store().set(key, hello)
         dist.barrier()

@@ -34,4 +34,24 @@ FSDP_API void fsdp_comm_free(fsdp_comm *comm);
 FSDP_API size_t fsdp_comm_rank(const fsdp_comm *comm);
 FSDP_API size_t fsdp_comm_world_size(const fsdp_comm *comm);
 
+/* What a rank brings to fsdp_comm_round(). Every field but `size` is optional. */
+typedef struct fsdp_round {
+    size_t size;
+    double timeout;   /* seconds that rank 0 waits, and half of what the others do; default 600 */
+    const char *call; /* words that must be the same on all ranks, such as "load the sampler" */
+    const fsdp_error *failure; /* this rank's, with any status: also one of your own */
+    const void *data;
+    size_t data_size;
+    /* Runs on rank 0 if no rank has failed. It gets all ranks' data, end to end in rank order, and
+     * may point `data` and `size` at a decision instead, which is copied when it returns. */
+    fsdp_status (*decide)(const void **data, size_t *size, void *context, fsdp_error *err);
+    void *context;
+} fsdp_round;
+
+/* Collective. One round of the library's own protocol, for a step of yours around its calls. Every
+ * rank gets rank 0's decision, to free(); or else the same error, which names the ranks that
+ * failed, are absent or make another call. */
+FSDP_API fsdp_status fsdp_comm_round(void **out, size_t *size, fsdp_comm *comm,
+                                     const fsdp_round *round, fsdp_error *err);
+
 #endif

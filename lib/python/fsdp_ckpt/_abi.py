@@ -44,6 +44,7 @@ _Numbers = POINTER(c_uint64)
 ProgressFn = CFUNCTYPE(c_bool, c_void_p, c_uint64, c_uint64)
 TransferFn = CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p, c_size_t, c_double, c_void_p)
 OpenChannelFn = CFUNCTYPE(c_int, POINTER(c_void_p), c_void_p, c_void_p)
+DecideFn = CFUNCTYPE(c_int, POINTER(c_void_p), POINTER(c_size_t), c_void_p, c_void_p)
 
 
 class Sized(Structure):
@@ -74,6 +75,17 @@ class CommOps(Sized):
         ("receive", TransferFn),
         ("release", c_void_p),
         ("open_channel", OpenChannelFn),
+    ]
+
+
+class Round(Sized):
+    _fields_ = [
+        ("timeout", c_double),
+        ("call", c_char_p),
+        ("failure", POINTER(Error)),
+        ("data", c_char_p),
+        ("data_size", c_size_t),
+        ("decide", DecideFn),
     ]
 
 
@@ -211,6 +223,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "dtype_from_name": (c_int, c_char_p),
     "comm_new": (c_int, _P, _P, _P, c_size_t, c_size_t, _P),
     "comm_free": (None, _P),
+    "comm_round": (c_int, _P, _P, _P, _P, _P),
     "device_from_cuda": (c_int, _P, c_int, _P, _P),
     "device_set_stream": (None, _P, _P),
     "device_free": (None, _P),
@@ -249,6 +262,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "saver_wait_staged": (c_int, _P, _P),
     "saver_wait": (c_int, _P, _P, _P),
     "open": (c_int, _P, c_char_p, _P, _P),
+    "open_together": (c_int, _P, _P, c_double, c_char_p, _P, _P),
+    "glob_matches": (c_bool, c_char_p, c_char_p),
+    "wrapper_name": (c_char_p, c_size_t),
     "close": (None, _P),
     "checkpoint_describe": (POINTER(CheckpointInfo), _P),
     "checkpoint_note": (POINTER(Finding), _P, c_size_t),

@@ -13,7 +13,7 @@ from ._calls import Handle, Job, Path, Progress, call
 from ._errors import ArgumentError, CancelledError, Error, from_status
 from ._exit import LastTask
 from ._lazy import Guard
-from ._ranks import DEFAULT_TIMEOUT, Link, Session, Team, session, team_of
+from ._ranks import DEFAULT_TIMEOUT, Group, Ranks, collective, group_of
 from ._report import Report, read_report, warn_about
 from ._save import Compression, Mode, Request, Saving
 from ._selection import Globs
@@ -23,27 +23,26 @@ if TYPE_CHECKING:
 
 
 class _Saver(Handle):
-    """Stays with the link, so that the next save finds its pool and its plan."""
+    """Stays with the ranks, so that the next save finds its pool and its plan."""
 
-    def __init__(self, link: Link, lazy: bool, pool_size: int | None) -> None:
+    def __init__(self, ranks: Ranks, lazy: bool, pool_size: int | None) -> None:
         super().__init__(lib.fsdp_saver_free)
         self.settings = (lazy, pool_size)
-        self._needs = (link.comm, link.channel)
+        self._needs = (ranks.comm, ranks.channel)
         options = _abi.SaverOptions(flags=_abi.SAVER_LAZY * lazy, pool_size=pool_size or 0)
         with _signals.deferred():  # it calls back, to open a channel
-            call(lib.fsdp_saver_new, self.out, link.comm, ctypes.byref(options))
+            call(lib.fsdp_saver_new, self.out, ranks.comm, ctypes.byref(options))
 
 
 class Pending:
     """A save in flight. It commits by itself, and neither method needs the other ranks to call."""
 
-    def __init__(self, ranks: Session, saving: Saving, guard: Guard) -> None:
-        self._ranks: Session | None = ranks
+    def __init__(self, ranks: Ranks, saving: Saving, guard: Guard) -> None:
+        self._ranks: Ranks | None = ranks
         self._path, self._job = os.fsdecode(saving.path), saving.job
         self._memory: Saving | None = saving
         self._guard = guard
         self._outcome: Report | Error = Report()
-        self._was_heard = False
         # Two, so that a thread in result() does not hold up the trainer's next step.
         self._staging, self._ending = threading.RLock(), threading.RLock()
         self._owner, self._trainer = os.getpid(), threading.current_thread()
@@ -51,7 +50,7 @@ class Pending:
             from ._torch.versions import before_every_step
 
             before_every_step(wait_all_staged)
-        _UNHEARD.append(self)
+        _UNRETRIEVED.append(self)
 
     def wait_staged(self) -> None:
         """Returns once parameters and optimizer state may change again."""
@@ -65,10 +64,10 @@ class Pending:
         """On a GPU, the stream that was last followed waits: the trainer's, on any thread."""
         with self._staging:
             if self._memory and self._ranks:
-                call(lib.fsdp_saver_wait_staged, self._ranks.link.saver)
+                call(lib.fsdp_saver_wait_staged, self._ranks.saver)
                 self._memory = None
 
-    def _settle(self) -> None:
+    def _wait(self) -> None:
         """Waits for the end of the save, and keeps its outcome for result()."""
         if os.getpid() != self._owner:
             raise ArgumentError("only the process that started a save can wait for it")
@@ -83,12 +82,12 @@ class Pending:
         if ranks and ranks.rank == 0 and isinstance(self._outcome, Report):
             warn_about(self._outcome)
 
-    def _end(self, ranks: Session) -> None:
+    def _end(self, ranks: Ranks) -> None:
         handle = Handle(lib.fsdp_report_free)
-        channel = ranks.link.channel and ranks.link.channel.further
+        channel = ranks.channel and ranks.channel.background
         try:
             with channel.explaining() if channel else contextlib.nullcontext():
-                call(lib.fsdp_saver_wait, handle.out, ranks.link.saver)
+                call(lib.fsdp_saver_wait, handle.out, ranks.saver)
         except Error as error:
             self._outcome = self._guard.explain(error) or error.with_traceback(None)
             if not self._guard.has_failed:
@@ -97,50 +96,49 @@ class Pending:
                 channel.abandon()
         else:
             self._outcome = read_report(handle) if handle.is_set() else Report()
-            self._hear()
+            self._mark_retrieved()
             if channel:
                 channel.flush(ranks.timeout)
         self._guard.close()
 
-    def _hear(self) -> None:
-        self._was_heard = True
-        if self in _UNHEARD:
-            _UNHEARD.remove(self)
+    def _mark_retrieved(self) -> None:
+        if self in _UNRETRIEVED:
+            _UNRETRIEVED.remove(self)
 
     def result(self) -> Report:
         """Returns once the checkpoint is durable, or raises the failure of any rank."""
-        self._settle()
-        self._hear()
+        self._wait()
+        self._mark_retrieved()
         if isinstance(self._outcome, Error):
             raise self._outcome
         return self._outcome
 
-    def _raise_unheard(self, consequence: str) -> None:
-        self._settle()
-        if not self._was_heard and isinstance(self._outcome, Error):
-            self._hear()
+    def _raise_unretrieved(self, consequence: str) -> None:
+        self._wait()
+        if self in _UNRETRIEVED and isinstance(self._outcome, Error):
+            self._mark_retrieved()
             cause = f" ({self._outcome.__cause__!r})" if self._outcome.__cause__ else ""
             said = f"saving {self._path} failed{consequence}: {self._outcome}{cause}"
             raise from_status(self._outcome.status, said)
 
 
 # Saves in flight, and failed ones whose error nobody has seen.
-_UNHEARD: list[Pending] = []
-os.register_at_fork(after_in_child=_UNHEARD.clear)
+_UNRETRIEVED: list[Pending] = []
+os.register_at_fork(after_in_child=_UNRETRIEVED.clear)
 
 
 def wait_all_staged() -> None:
     """Before we change tensors that a lazy save of any group may have yet to copy."""
-    for pending in list(_UNHEARD):
+    for pending in list(_UNRETRIEVED):
         pending.wait_staged()
 
 
 def _finish_all() -> bool:
     """Waits for the saves in flight. False if there was a failure that nobody has seen."""
     failures = []
-    for pending in list(_UNHEARD):
+    for pending in list(_UNRETRIEVED):
         try:
-            pending._raise_unheard("")
+            pending._raise_unretrieved("")
         except Error as error:
             failures.append(error)
     for failure in failures:
@@ -153,36 +151,35 @@ _AT_EXIT = LastTask(_finish_all)
 
 
 def _start(
-    team: Team, ranks: Session, request: Request, state: Any, lazy: bool, pool_size: int | None
+    group: Group, ranks: Ranks, request: Request, state: Any, lazy: bool, pool_size: int | None
 ) -> Pending:
-    link = ranks.link
-    guard = Guard(link, ranks.rank, ranks.timeout)
+    guard = Guard(ranks)
 
     def prepare() -> None:
-        previous, team.pending = team.pending, None
+        previous, group.pending = group.pending, None
         if previous:
-            previous._raise_unheard(", so this save was not started")
+            previous._raise_unretrieved(", so this save was not started")
         if pool_size is not None and pool_size < 1:
             raise ArgumentError(f"pool_size must be at least 1 byte, not {pool_size}")
-        if not link.saver or link.saver.settings != (lazy, pool_size):
-            link.saver = None  # two pools might not fit
-            link.saver = _Saver(link, lazy, pool_size)
+        if not ranks.saver or ranks.saver.settings != (lazy, pool_size):
+            ranks.saver = None  # two pools might not fit
+            ranks.saver = _Saver(ranks, lazy, pool_size)
 
     if lazy:
         request.progress = guard.before(request.progress)
-    saving = Saving(ranks, request, state, prepare, guard.watch if lazy else lambda tree: None)
+    saving = Saving(ranks, request, state, prepare, guard.record if lazy else lambda tree: None)
     pending = Pending(ranks, saving, guard)
     try:
-        ranks.run(Job(), lib.fsdp_saver_start, link.saver, *saving.arguments())
+        ranks.run(Job(), lib.fsdp_saver_start, ranks.saver, *saving.arguments())
         if not lazy:
             pending.wait_staged()
     except BaseException:
         # An interrupted start may have got as far as its thread.
         saving.job.failures.append(CancelledError())
-        pending._hear()
-        pending._settle()
+        pending._mark_retrieved()
+        pending._wait()
         raise
-    team.pending = pending
+    group.pending = pending
     return pending
 
 
@@ -212,15 +209,15 @@ def async_save(
     It first waits for the previous one. If that failed and its result() was never asked for, it
     raises that failure and starts nothing.
     """
-    team = team_of(group)
+    ours = group_of(group)
     request = Request(
         path, mode, compress, overwrite, check_replicas, include, exclude, progress, threads
     )
     what = f"async_save(lazy={lazy}, pool_size={pool_size})"
     pending = None
     try:
-        with session(team, what, timeout, path=path, goes_on=True) as ranks:
-            pending = _start(team, ranks, request, state, bool(lazy), pool_size)
+        with collective(ours, what, timeout, path=path, goes_on=True) as ranks:
+            pending = _start(ours, ranks, request, state, bool(lazy), pool_size)
             _AT_EXIT.renew()
     except BaseException:
         if pending:  # it goes on, but a caller who has no Pending cannot wait for its copies

@@ -64,7 +64,7 @@ class Handle:
         return bool(self._as_parameter_)
 
 
-def _watch(progress: Progress | None, failures: list[BaseException]) -> Any:
+def _progress_fn(progress: Progress | None, failures: list[BaseException]) -> Any:
     def report(context: int, done: int, total: int) -> bool:
         try:
             if progress and not failures and not _signals.is_interrupted():
@@ -84,7 +84,7 @@ class Job:
             raise ArgumentError(f"threads must be at least 1, not {threads}")
         self.failures: list[BaseException] = []
         self.resources = ctypes.pointer(
-            _abi.Resources(threads=threads or 0, progress=_watch(progress, self.failures))
+            _abi.Resources(threads=threads or 0, progress=_progress_fn(progress, self.failures))
         )
 
     def run(self, function: Callable[..., int], *arguments: Any) -> None:

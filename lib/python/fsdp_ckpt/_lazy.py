@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._calls import Progress, decode, encode
 from ._errors import CancelledError, Error
-from ._ranks import Link
+from ._ranks import Ranks
 
 if TYPE_CHECKING:
     from ._torch.versions import Versions
@@ -18,21 +18,21 @@ class Guard:
     """Checks the version counters once, after the last read of the trainer's memory: when the
     trainer's wait for staging ends, or else on the save's thread."""
 
-    def __init__(self, link: Link, rank: int, timeout: float) -> None:
+    def __init__(self, ranks: Ranks) -> None:
         self.versions: Versions | None = None
         """Until they are checked."""
         self.is_idle = threading.Event()
         """The trainer waits for the save, so it is not in the middle of a write."""
         self._failure: CancelledError | None = None
         self._lock = threading.Lock()
-        self._channel, self._rank, self._timeout = link.channel, rank, timeout
-        self._key = f"fsdp-ckpt/{link.name}/changed/{next(link.background_saves)}"
+        self._channel, self._rank, self._timeout = ranks.channel, ranks.rank, ranks.timeout
+        self._key = f"fsdp-ckpt/{ranks.name}/changed/{next(ranks.background_saves)}"
 
     @property
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def watch(self, tree: Any) -> None:
+    def record(self, tree: Any) -> None:
         if "torch" in sys.modules:
             from ._torch.versions import Versions
 
@@ -70,9 +70,9 @@ class Guard:
                 await_writes(self.is_idle, self._timeout / 2)
                 self._check()
             if self._failure:
-                if self._channel and self._channel.further:
+                if self._channel and self._channel.background:
                     reason = encode(f"rank {self._rank}: {self._failure}")
-                    self._channel.further.store.set(self._key, reason)
+                    self._channel.background.store.set(self._key, reason)
                 raise CancelledError
             if progress:
                 progress(done, total)
@@ -84,7 +84,7 @@ class Guard:
         if self._failure or not isinstance(error, CancelledError):
             return self._failure
         with contextlib.suppress(Error):
-            if self._channel and self._channel.further:
-                if reason := self._channel.further.store.peek(self._key):
+            if self._channel and self._channel.background:
+                if reason := self._channel.background.store.peek(self._key):
                     return CancelledError(decode(reason))
         return None

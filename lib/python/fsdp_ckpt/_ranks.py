@@ -1,70 +1,122 @@
-"""The ranks of a collective call, and rounds that make one rank's error everyone's.
+"""The ranks of a collective call, and blocks of work in which one rank's error is everyone's.
 
-As in the C library, rank 0 waits `timeout` for the others, and they wait twice that for it. The
-ranks keep a Link from call to call. A failure drops it, and the next rendezvous makes a new one on
-all ranks, so a call that only some ranks made leaves nothing behind to confuse the next.
+A process group keeps its Ranks, with their channel, from call to call. A failure drops them, and
+the next rendezvous makes new ones on all ranks. So a call that only some ranks made leaves nothing
+behind to confuse the next.
 """
 
 import contextlib
-import ctypes
 import hashlib
 import itertools
-import json
 import os
 import sys
 import threading
 import time
-import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _signals
-from ._abi import lib
-from ._calls import Handle, Job, call
-from ._channel import COMM_OPS, Bulk, Channel
-from ._errors import ArgumentError, BusyError, CancelledError, Error
-from ._rendezvous import Rendezvous
+from ._calls import Job
+from ._channel import Channel
+from ._comm import Decide, hold_round, new_comm
+from ._errors import ArgumentError, BusyError, Error
+from ._rendezvous import Rendezvous, Withdrawn
 from ._store import Store
-from ._verdicts import Decide, Message, absent, accept, as_message, judge
 
 DEFAULT_TIMEOUT = 600.0
 _MAX_TIMEOUT = 1e7
 
 
-class Link:
+class Round:
+    """What this rank says, and once the round is over what rank 0 decided. Both are JSON."""
+
+    mine: Any = None
+    decision: Any = None
+
+
+class Ranks:
+    """The ranks of a process group, connected. `timeout` is that of the present call."""
+
     def __init__(self, name: str, store: Store | None, rank: int, size: int) -> None:
-        self.name = name
-        self.comm = Handle(lib.fsdp_comm_free)
+        self.name, self.rank, self.size, self.timeout = name, rank, size, DEFAULT_TIMEOUT
         self.channel = Channel(store, f"fsdp-ckpt/{name}", rank) if store else None
-        self.gloo: Bulk | None = None
+        self.comm = new_comm(self.channel, rank, size)
         self.saver: Any = None
         self.background_saves = itertools.count()
+
+    @property
+    def link(self) -> "Ranks":  # TEMPORARY
+        return self
+
+    def _explaining(self) -> contextlib.AbstractContextManager[None]:
+        return self.channel.explaining() if self.channel else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def together(self, decide: Decide = lambda said: None) -> Iterator[Round]:
+        """A block of local work. If it raises on any rank, it raises on all.
+
+        The timeout counts from the end of the block.
+        """
+        this = Round()
+        try:
+            with _signals.interruptible():
+                yield this
+        except Exception as error:
+            with contextlib.suppress(Error):
+                hold_round(self.comm, self.timeout, error, decide)
+            raise
+        with self._explaining():
+            this.decision = hold_round(self.comm, self.timeout, this.mine, decide)
+
+    def run(self, job: Job, function: Callable[..., int], *arguments: Any) -> None:
+        """A collective call of the C library."""
+        _signals.raise_if_interrupted()
+        with self._explaining():
+            job.run(function, *arguments)
+
+    def expect_bulk(self) -> None:
+        """Tensor data is about to travel, so gives it a gloo group of our own."""
+        if self.channel and not self.channel.gloo:
+            from ._torch import gloo
+
+            timeout, deadline = self.timeout, time.monotonic() + self.timeout
+            try:
+                with self.together(all) as connected:
+                    group = gloo.connect(self.channel, self.size, timeout)
+                    connected.mine = group is not None
+                    self.timeout = max(round(deadline - time.monotonic(), 2), timeout / 2)
+            finally:
+                self.timeout = timeout
+            self.channel.gloo = group if connected.decision else None
         if self.channel:
-            ops = ctypes.byref(COMM_OPS)
-            call(lib.fsdp_comm_new, self.comm.out, ops, self.channel.context, rank, size)
+            self.channel.is_gathering = True
 
 
-class Team:
-    """The ranks of a process group. Each lane has one call at a time."""
+class Group:
+    """What we keep for a process group. It has one call at a time."""
 
     def __init__(self, store: Any, prefix: str, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.link: Link | None = None
+        self.ranks: Ranks | None = None
         self.pending: Any = None
         self.lock = threading.Lock()
         self._store = Store(lambda: store) if size > 1 else None
         self._rendezvous = self._store and Rendezvous(self._store, prefix, rank, size)
 
-    def meet(self, what: str, path: str, timeout: float) -> Link | None:
+    def meet(self, what: str, path: str, timeout: float) -> Ranks | None:
         """None if this rank withdrew, for a signal."""
-        known = self.link.name if self.link else None
-        name: str | None = known or uuid.uuid4().hex
-        if self._rendezvous:
-            name = self._rendezvous.meet(what, path, known, timeout)
-        if name and name != known:
-            self.link = Link(name, self._store, self.rank, self.size)
-        return self.link if name else None
+        known = self.ranks.name if self.ranks else None
+        try:
+            name = (
+                self._rendezvous.meet(what, path, known, timeout) if self._rendezvous else "alone"
+            )
+        except Withdrawn:
+            return None
+        if not self.ranks or name != known:
+            self.ranks = Ranks(name, self._store, self.rank, self.size)
+        self.ranks.timeout = timeout
+        return self.ranks
 
 
 class _Alone:
@@ -72,8 +124,8 @@ class _Alone:
 
 
 ALONE: Any = _Alone()
-_TEAMS: weakref.WeakKeyDictionary[Any, dict[str, Team]] = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_TEAMS.clear)  # their calls and saves are the parent's
+_GROUPS: weakref.WeakKeyDictionary[Any, dict[str, Group]] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_GROUPS.clear)  # their calls and saves are the parent's
 
 
 def _identity(dist: Any, group: Any) -> str:
@@ -88,8 +140,9 @@ def _identity(dist: Any, group: Any) -> str:
     return hashlib.sha256(repr((ranks, twins.index(group))).encode()).hexdigest()[:16]
 
 
-def team_of(group: Any, lane: str = "main") -> Team:
-    """None is the default group if there is one, and otherwise this process alone."""
+def group_of(group: Any, tag: str = "main") -> Group:
+    """None is the default group if there is one, and otherwise this process alone. Calls with
+    different tags do not meet, and may run at once."""
     dist = sys.modules.get("torch.distributed")
     if group is None:
         group = (
@@ -97,112 +150,39 @@ def team_of(group: Any, lane: str = "main") -> Team:
         )
     if group is not ALONE and not (dist and isinstance(group, dist.ProcessGroup)):
         raise ArgumentError(f"group must be a process group that this rank is in, not {group!r}")
-    lanes = _TEAMS.setdefault(group, {})
-    if lane in lanes:
-        return lanes[lane]
+    by_tag = _GROUPS.setdefault(group, {})
+    if tag in by_tag:
+        return by_tag[tag]
     if dist and group is not ALONE:
         store = dist.distributed_c10d._get_process_group_store(group)
-        team = Team(store, f"fsdp-ckpt/{lane}/{_identity(dist, group)}", group.rank(), group.size())
+        ours = Group(store, f"fsdp-ckpt/{tag}/{_identity(dist, group)}", group.rank(), group.size())
     else:
-        team = Team(None, "", 0, 1)
-    return lanes.setdefault(lane, team)  # a signal handler may have made one meanwhile
-
-
-class Round:
-    """What this rank says, and once the round is over what rank 0 decided. Both are JSON."""
-
-    mine: Any = None
-    decision: Any = None
-
-
-class Session:
-    def __init__(self, team: Team, link: Link, timeout: float) -> None:
-        self.rank, self.size = team.rank, team.size
-        self.link, self.timeout = link, timeout
-
-    @contextlib.contextmanager
-    def together(
-        self, decide: Decide = lambda said: None, since: float | None = None
-    ) -> Iterator[Round]:
-        """A block of local work. If it raises on any rank, it raises on all.
-
-        The timeout counts from the end of the block, or from the time `since`.
-        """
-        this = Round()
-        try:
-            with _signals.interruptible():
-                yield this
-        except Exception as error:
-            with contextlib.suppress(Error):
-                self._round(as_message(error), decide, time.monotonic())
-            raise
-        this.decision = accept(self._round({"value": this.mine}, decide, since or time.monotonic()))
-
-    def _round(self, mine: Message, decide: Decide, since: float) -> Message:
-        channel = self.link.channel
-        if not channel:
-            return judge([mine], decide, self.timeout)
-        if self.rank > 0:
-            channel.send(0, json.dumps(mine).encode(), since + 2 * self.timeout)
-            return _hear(channel, 0, since + 2 * self.timeout) or absent([0], 2 * self.timeout)
-        heard = [_hear(channel, rank, since + self.timeout) for rank in range(1, self.size)]
-        verdict = judge([mine, *heard], decide, self.timeout)
-        message = json.dumps(verdict).encode()
-        for rank in range(1, self.size):
-            channel.send(rank, message, time.monotonic() + self.timeout)
-        return verdict
-
-    def run(self, job: Job, function: Callable[..., int], *arguments: Any) -> None:
-        """A collective call of the C library."""
-        _signals.raise_if_interrupted()
-        with self.link.channel.explaining() if self.link.channel else contextlib.nullcontext():
-            job.run(function, *arguments)
-
-    def expect_bulk(self) -> None:
-        """Tensor data is about to travel, so gives it a gloo group of our own."""
-        channel = self.link.channel
-        if not channel:
-            return
-        if not self.link.gloo:
-            from ._torch import gloo
-
-            with self.together(all, time.monotonic()) as connected:
-                group = gloo.connect(channel, self.size, self.timeout)
-                connected.mine = group is not None
-            self.link.gloo = group if connected.decision else None
-        channel.bulk, channel.is_gathering = self.link.gloo, True
-
-
-def _hear(channel: Channel, rank: int, deadline: float) -> Message | None:
-    message = channel.receive(rank, deadline)
-    return None if message is None else dict(json.loads(message))
+        ours = Group(None, "", 0, 1)
+    return by_tag.setdefault(tag, ours)  # a signal handler may have made one meanwhile
 
 
 @contextlib.contextmanager
-def _linked(team: Team, link: Link, timeout: float, goes_on: bool) -> Iterator[Session]:
-    channel = link.channel
+def _calling(group: Group, ranks: Ranks, goes_on: bool) -> Iterator[None]:
+    channel = ranks.channel
     if channel:
-        channel.timeout = timeout
+        channel.timeout, channel.is_gathering = ranks.timeout, False
     try:
-        yield Session(team, link, timeout)
+        yield
     except BaseException as error:
-        team.link = link.gloo = None
+        group.ranks = None
+        if channel and (_signals.is_interrupted() or not isinstance(error, Exception)):
+            channel.interrupt()
         if channel:
-            channel.bulk = None  # which closes gloo's connections
-            if _signals.is_interrupted() or not isinstance(error, Exception):
-                channel.abort(CancelledError(f"rank {team.rank} was interrupted"))
             channel.abandon()
         raise
-    if channel:
-        channel.bulk, channel.is_gathering = None, False
-        if not goes_on:
-            channel.flush(timeout)
+    if channel and not goes_on:
+        channel.flush(ranks.timeout)
 
 
 @contextlib.contextmanager
-def session(
-    team: Team, what: str, timeout: float, *, path: object = "", goes_on: bool = False
-) -> Iterator[Session]:
+def collective(
+    group: Group, what: str, timeout: float, *, path: object = "", goes_on: bool = False
+) -> Iterator[Ranks]:
     """One collective call, which defers signal handlers. `path` tells a handler's save from it.
 
     If it `goes_on` in the background, rank 0 hears from the others again before it can exit, so it
@@ -211,16 +191,24 @@ def session(
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     timeout = min(timeout, _MAX_TIMEOUT)
-    link = None
-    while not link:
+    ranks = None
+    while not ranks:
         with _signals.deferred():
-            if not team.lock.acquire(blocking=False):
+            if not group.lock.acquire(blocking=False):
                 raise BusyError(f"cannot {what}: another call on this process group is under way")
             try:
-                if team.pending:
-                    team.pending._settle()
-                if link := team.meet(what, str(path), timeout):
-                    with _linked(team, link, timeout, goes_on) as ranks:
+                if group.pending:
+                    group.pending._wait()
+                if ranks := group.meet(what, str(path), timeout):
+                    with _calling(group, ranks, goes_on):
                         yield ranks
             finally:
-                team.lock.release()
+                group.lock.release()
+
+
+def team_of(group: Any, lane: str = "main") -> Group:  # TEMPORARY
+    return group_of(group, lane)
+
+
+Session = Ranks  # TEMPORARY
+session = collective  # TEMPORARY

@@ -1,25 +1,34 @@
-"""The start of a collective call: the ranks meet, check that it is the same call, and name a link.
+"""The start of a collective call, where ranks that have no channel in common yet find each other.
 
-Each rank leaves a hello under a key of its own. Once all are there, rank 0 claims and answers them.
-Until then a rank may withdraw, to run a signal handler: the signal may have reached another rank
-before this call, so that it waits for us in the handler's save.
+It is a transport for a single round, in which the library checks that all ranks make the same call
+and names those that do not. Each rank leaves its message in a hello, under a key of its own. Once
+all are there, rank 0 claims and answers them. Until then a rank may withdraw, to run a signal
+handler: the signal may have reached another rank before this call, so that it waits for us in the
+handler's save.
 """
 
+import ctypes
+import io
 import json
 import time
 import uuid
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
 from . import _signals
-from ._errors import MismatchError
+from ._comm import hold_round, new_comm
+from ._errors import Error, RankTimeoutError
 from ._store import Store, poll
-from ._verdicts import Message, absent, accept, judge, listed
 
 # How long a signal handler waits for the ranks to meet, and how long ranks that make different
 # calls then get to run theirs.
 _HANDLER_SECONDS, _DISAGREEMENT_SECONDS = 1.0, 3.0
-_AGAIN = {"again": True}
+_AGAIN = b"again"
+
+
+class Withdrawn(Exception):  # noqa: N818
+    """This rank has left the rendezvous, for a signal."""
 
 
 def _claim(key: str, hello: bytes, store: Any) -> bool:
@@ -31,124 +40,135 @@ def _claim(key: str, hello: bytes, store: Any) -> bool:
     return is_ours
 
 
-def _is_hello(value: bytes | None) -> bool:
-    return bool(value and value.startswith(b"{"))  # and not a claim's mark
-
-
-def _choose_link(hellos: list[Any]) -> str:
-    calls, links = zip(*hellos, strict=True)
-    others = [rank for rank, what in enumerate(calls) if what != calls[0]]
-    if others:
-        raise MismatchError(
-            f"rank 0 calls {calls[0]}, unlike {listed(others)}; "
-            f"rank {others[0]} calls {calls[others[0]]}"
-        )
-    return str(links[0]) if links[0] and len(set(links)) == 1 else uuid.uuid4().hex
-
-
-def _may_yet_agree(hellos: list[Message]) -> bool:
-    calls = {(hello["value"][0], hello["path"]) for hello in hellos}
-    return len(calls) > 1 and any(hello["has_handlers"] for hello in hellos)
+def _choose_name(names: list[str | None]) -> str:
+    return names[0] if names[0] and len(set(names)) == 1 else uuid.uuid4().hex
 
 
 class Rendezvous:
     def __init__(self, store: Store, prefix: str, rank: int, size: int) -> None:
-        self._store, self._prefix, self._rank = store, prefix, rank
-        self._keys = [f"{prefix}/{other}" for other in range(1, size)]
+        self._store, self._prefix, self._rank, self._size = store, prefix, rank, size
+        self._keys = {other: f"{prefix}/{other}" for other in range(1, size)}
         self._stale: set[bytes] | None = None
-        self._start = self._deadline = 0.0
 
-    def meet(self, what: str, path: str, link: str | None, timeout: float) -> str | None:
-        """The name of the link that all ranks have, or a new one. None if this rank withdrew."""
-        mine = {"value": [what, link], "path": path, "has_handlers": _signals.has_handlers()}
-        timeout *= 2 if self._rank else 1
+    def meet(self, what: str, path: str, name: str | None, timeout: float) -> str:
+        """Returns the name of the channel that all ranks still have, or a new one."""
+        self._mine = {"call": what + path, "has_handlers": _signals.has_handlers()}
         self._start = time.monotonic()
-        self._deadline = self._start + timeout
+        self._deadline = self._start + timeout * (2 if self._rank else 1)
+        self._outbox: defaultdict[int, bytes] = defaultdict(bytes)
+        self._inbox: dict[int, io.BytesIO] | None = None
+        self._hellos: dict[int, bytes] = {}
+        self._failures: list[Exception] = []
         self._store.try_again()
-        verdict: Message | None = _AGAIN
-        while verdict == _AGAIN:
-            verdict = (self._attend if self._rank else self._host)(mine, timeout)
-        return accept(verdict) if verdict else None
+        comm = new_comm(self, self._rank, self._size)
+        try:
+            chosen = str(hold_round(comm, timeout, name, _choose_name, f"call {what}"))
+        except Error:
+            if self._failures:
+                raise self._failures.pop() from None
+            keys = self._answer(self._hellos, self._outbox)
+            # We may host the store, and exit.
+            poll(lambda: not any(self._store.has([key]) for key in keys), time.monotonic() + 1)
+            raise
+        self._answer(self._hellos, self._outbox)
+        return chosen
+
+    def transfer(self, sends: bool, peer: int, address: int, size: int, timeout: float) -> None:
+        """What is sent waits in the outbox. The ranks meet at the first receive."""
+        if sends:
+            self._outbox[peer] += ctypes.string_at(address, size)
+            return
+        if self._inbox is None:
+            self._inbox = {}
+            try:
+                self._inbox = self._attend() if self._rank else self._host()
+            except Exception as failure:
+                self._failures.append(failure)
+        if peer not in self._inbox or len(data := self._inbox[peer].read(size)) < size:
+            raise RankTimeoutError("no answer")
+        ctypes.memmove(address, data, size)
 
     def _must_withdraw(self) -> bool:
         is_late = time.monotonic() > self._start + _HANDLER_SECONDS
         return _signals.is_interrupted() or (is_late and _signals.is_handler_due(_HANDLER_SECONDS))
 
-    def _read(self) -> list[bytes | None]:
-        values = (self._store.peek(key, self._deadline) for key in self._keys)
-        return [v if _is_hello(v) and v not in (self._stale or ()) else None for v in values]
+    def _read(self) -> dict[int, bytes]:
+        found = ((rank, self._store.peek(key, self._deadline)) for rank, key in self._keys.items())
+        return {
+            rank: value
+            for rank, value in found
+            if value and value.startswith(b"{") and value not in (self._stale or ())  # no claim
+        }
 
-    def _answer(self, hellos: list[bytes | None], verdict: Message) -> list[str]:
-        keys = [json.loads(hello)["reply"] for hello in hellos if hello]
-        for key in keys:
-            self._store.set(key, json.dumps(verdict).encode(), self._deadline)
-        return keys
+    def _answer(self, hellos: dict[int, bytes], answers: dict[int, bytes]) -> list[str]:
+        """A rank for which there is no answer is to say hello again."""
+        keys = {rank: json.loads(hello)["reply"] for rank, hello in hellos.items()}
+        for rank, key in keys.items():
+            self._store.set(key, answers.get(rank, _AGAIN), self._deadline)
+        return list(keys.values())
 
-    def _gather(self) -> list[bytes | None] | None:
-        hellos: list[bytes | None] = []
+    def _await_hellos(self) -> dict[int, bytes]:
+        """Those of all ranks, or at the deadline those that are there."""
 
-        def have_all_come() -> bool:
-            hellos[:] = self._read() if self._store.has(self._keys, self._deadline) else [None]
-            return None not in hellos
+        def attempt() -> dict[int, bytes]:
+            have_come = self._store.has(list(self._keys.values()), self._deadline)
+            if have_come and len(hellos := self._read()) == len(self._keys):
+                return hellos
+            if self._must_withdraw():
+                raise Withdrawn
+            return {}
 
-        if not poll(lambda: have_all_come() or self._must_withdraw(), self._deadline):
-            return self._read()
-        return None if None in hellos else hellos
+        return poll(attempt, self._deadline) or self._read()
 
-    def _host(self, mine: Message, timeout: float) -> Message | None:
+    def _may_yet_agree(self, hellos: dict[int, bytes]) -> bool:
+        said = [self._mine, *map(json.loads, hellos.values())]
+        return len({s["call"] for s in said}) > 1 and any(s["has_handlers"] for s in said)
+
+    def _host(self) -> dict[int, io.BytesIO]:
         if self._stale is None:
             # torchrun keeps its store when it restarts the ranks, so a hello that was there before
             # we were may be from a process that has died. One that lives says hello again.
             early = self._read()
-            self._answer(early, _AGAIN)
-            self._stale = set(filter(None, early))
-        hellos = self._gather()
-        patience = min(time.monotonic() + _DISAGREEMENT_SECONDS, self._deadline)
-        while (
-            hellos
-            and time.monotonic() < patience
-            and _may_yet_agree([mine, *map(json.loads, filter(None, hellos))])
-        ):
-            time.sleep(0.05)
-            hellos = None if self._must_withdraw() else self._gather()
-        if hellos is None:
-            return None
-        claimed = [
-            hello
-            if hello and self._store.call(partial(_claim, key, hello), self._deadline)
-            else None
-            for key, hello in zip(self._keys, hellos, strict=True)
-        ]
-        if claimed != hellos:
-            self._answer(claimed, _AGAIN)
-            return _AGAIN
-        heard = [json.loads(hello) if hello else None for hello in hellos]
-        verdict = judge([mine, *heard], _choose_link, timeout)
-        replies = self._answer(hellos, verdict)
-        if "error" in verdict:  # we may host the store, and exit
-            poll(lambda: not any(self._store.has([key]) for key in replies), time.monotonic() + 1)
-        return verdict
+            self._answer(early, {})
+            self._stale = set(early.values())
+        while True:
+            hellos = self._await_hellos()
+            limit = min(time.monotonic() + _DISAGREEMENT_SECONDS, self._deadline)
+            while time.monotonic() < limit and self._may_yet_agree(hellos):
+                time.sleep(0.05)
+                if self._must_withdraw():
+                    raise Withdrawn
+                hellos = self._await_hellos()
+            claimed = {
+                rank: hello
+                for rank, hello in hellos.items()
+                if self._store.call(partial(_claim, self._keys[rank], hello), self._deadline)
+            }
+            if claimed == hellos:
+                self._hellos = hellos
+                return {
+                    rank: io.BytesIO(bytes.fromhex(json.loads(hello)["message"]))
+                    for rank, hello in hellos.items()
+                }
+            self._answer(claimed, {})
 
-    def _attend(self, mine: Message, timeout: float) -> Message | None:
-        key, reply = self._keys[self._rank - 1], f"{self._prefix}/{uuid.uuid4().hex}"
-        hello = json.dumps({**mine, "reply": reply}).encode()
-        withdraw = partial(_claim, key, hello)
-        verdict: bytes | None = None
-        has_withdrawn = False
+    def _attend(self) -> dict[int, io.BytesIO]:
+        key, reply = self._keys[self._rank], f"{self._prefix}/{uuid.uuid4().hex}"
+        hello = json.dumps({**self._mine, "reply": reply, "message": self._outbox[0].hex()})
+        withdraw = partial(_claim, key, hello.encode())
 
-        def is_over() -> bool:
-            nonlocal verdict, has_withdrawn
-            verdict = self._store.pop(reply, self._deadline)
-            if not verdict and self._must_withdraw():
-                has_withdrawn = self._store.call(withdraw, self._deadline)
-            return bool(verdict or has_withdrawn)
+        def attempt() -> bytes | None:
+            answer = self._store.pop(reply, self._deadline)
+            if not answer and self._must_withdraw() and self._store.call(withdraw, self._deadline):
+                raise Withdrawn
+            return answer
 
         try:
-            self._store.set(key, hello, self._deadline)
-            if not poll(is_over, self._deadline):
+            self._store.set(key, hello.encode(), self._deadline)
+            if not (answer := poll(attempt, self._deadline)):
                 self._store.call(withdraw)
-                return absent([0], timeout)
+                return {}
         finally:
             if self._store.is_stuck():
                 self._store.start(withdraw)  # in case the host goes on
-        return json.loads(verdict) if verdict else None
+        return self._attend() if answer == _AGAIN else {0: io.BytesIO(answer)}

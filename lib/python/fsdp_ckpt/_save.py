@@ -14,7 +14,7 @@ from ._builder import State
 from ._calls import Handle, Job, Path, Progress, encode_path
 from ._describe import Description, tally
 from ._errors import ArgumentError
-from ._ranks import DEFAULT_TIMEOUT, Session, session, team_of
+from ._ranks import DEFAULT_TIMEOUT, Ranks, collective, group_of
 from ._report import Report, read_report, warn, warn_about
 from ._selection import Globs, Selection
 
@@ -60,7 +60,7 @@ class Saving:
 
     def __init__(
         self,
-        ranks: Session,
+        ranks: Ranks,
         request: Request,
         state: Any,
         prepare: Callable[[], None] = lambda: None,
@@ -97,11 +97,11 @@ class Saving:
         return self.path, self.state, ctypes.byref(self.options)
 
 
-def write(ranks: Session, saving: Saving) -> Report:
+def write(ranks: Ranks, saving: Saving) -> Report:
     if saving.options.kind == _abi.KIND_FULL:
         ranks.expect_bulk()
     handle = Handle(lib.fsdp_report_free)
-    ranks.run(saving.job, lib.fsdp_save, handle.out, ranks.link.comm, *saving.arguments())
+    ranks.run(saving.job, lib.fsdp_save, handle.out, ranks.comm, *saving.arguments())
     return read_report(handle)
 
 
@@ -128,7 +128,7 @@ def save(
     request = Request(
         path, mode, compress, overwrite, check_replicas, include, exclude, progress, threads
     )
-    with session(team_of(group), "save()", timeout, path=path) as ranks:
+    with collective(group_of(group), "save()", timeout, path=path) as ranks:
         report = write(ranks, Saving(ranks, request, state))
     if ranks.rank == 0:
         warn_about(report)

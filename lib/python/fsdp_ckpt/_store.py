@@ -26,18 +26,19 @@ _LEAST_SECONDS = 1.0  # that a call gets, even at its deadline
 _ABSENT = b"absent"
 
 
-def poll(is_ready: Callable[[], bool], deadline: float) -> bool:
-    """Asks ever less often, so that a long wait costs the store little. False at the deadline."""
+def poll(get: Callable[[], T], deadline: float) -> T | None:
+    """The first true value, or None at the deadline. It asks ever less often, so that a long wait
+    costs the store little."""
     start = time.monotonic()
-    while not is_ready():
+    while not (value := get()):
         now = time.monotonic()
         if now >= deadline:
-            return False
+            return None
         time.sleep(min(max((now - start) / 8, 1e-4), 0.2, deadline - now))
-    return True
+    return value
 
 
-def _settle(future: "futures.Future[T]", action: Callable[[], T]) -> None:
+def _complete(future: "futures.Future[T]", action: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(action())
@@ -97,9 +98,9 @@ class Store:
 
         future: futures.Future[T] = futures.Future()
         if self._thread.ident:
-            self._calls.put(partial(_settle, future, run))
+            self._calls.put(partial(_complete, future, run))
         else:
-            _settle(future, run)
+            _complete(future, run)
         return future
 
     def call(self, action: Callable[[Any], T], deadline: float = 0) -> T:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .. import _signals
 from .._channel import Channel
-from .._errors import RankTimeoutError
+from .._errors import CommError, RankTimeoutError
 from .._report import warn
 
 _CONNECT_SECONDS = 60
@@ -27,9 +27,10 @@ class Gloo:
         if os.getpid() != self._owner:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
 
-    def transfer(self, sends: bool, peer: int, data: Any, timeout: float) -> None:
-        """At a timeout gloo closes its connections, so it does not touch `data` afterwards."""
+    def transfer(self, sends: bool, peer: int, address: int, size: int, timeout: float) -> None:
+        """At a timeout gloo closes its connections, so it does not touch the memory afterwards."""
         deadline = time.monotonic() + timeout
+        data = (ctypes.c_char * size).from_address(address)
         start = self._group.send if sends else self._group.recv
         try:
             work = start([torch.frombuffer(data, dtype=torch.uint8)], peer, 0)
@@ -37,7 +38,7 @@ class Gloo:
         except RuntimeError as error:
             if time.monotonic() >= deadline - 0.001:
                 raise RankTimeoutError("no answer") from error
-            raise
+            raise CommError(str(error).partition("\n")[0]) from error
 
 
 def connect(channel: Channel, size: int, timeout: float) -> Gloo | None:
@@ -50,8 +51,8 @@ def connect(channel: Channel, size: int, timeout: float) -> Gloo | None:
     prefix, rank = f"{channel.prefix}/gloo/{next(channel.opened)}", channel.rank
 
     def make(store: Any) -> Gloo:
-        patience = timedelta(seconds=seconds)
-        return Gloo(dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, patience))
+        limit = timedelta(seconds=seconds)
+        return Gloo(dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, limit))
 
     with _signals.deferred():
         made = channel.store.connect_again(seconds).start(make)
