@@ -2,6 +2,6 @@ library_sources += files(
   'comm.c',
   'heartbeat.c',
   'nccl.c',
-  'nccl_link.c',
+  'nccl_comm.c',
   'rounds.c',
 )

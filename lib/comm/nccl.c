@@ -1,6 +1,6 @@
 /* The NCCL comm: a fabric and, unless a host comm carries them, messages. Both go through the one
  * window, and a message through the device's ring as well. */
-#include "comm/nccl_link.h"
+#include "comm/nccl_comm.h"
 #include "comm/rounds.h"
 #include "device/ring.h"
 #include "tensor/layout.h"
@@ -14,14 +14,14 @@
 
 typedef struct {
     fsdp_fabric fabric;
-    fsdp_nccl_link link;
+    fsdp_nccl_comm comm;
     void *window;
     fsdp_nccl_step *steps; /* room for one with each rank */
 } nccl;
 
 static size_t window_size(const nccl *n)
 {
-    return n->fabric.share * n->link.world_size;
+    return n->fabric.slot_size * n->comm.world_size;
 }
 
 static fsdp_status get_window(char **out, fsdp_fabric *fabric, fsdp_error *err)
@@ -31,8 +31,8 @@ static fsdp_status get_window(char **out, fsdp_fabric *fabric, fsdp_error *err)
     fsdp_status st = FSDP_OK;
 
     /* A stuck operation may yet write to it. */
-    if (n->link.failure.status != FSDP_OK)
-        return fsdp_nccl_run(&n->link, NULL, 0, 0, err);
+    if (n->comm.failure.status != FSDP_OK)
+        return fsdp_nccl_run(&n->comm, NULL, 0, 0, err);
     if (!n->window)
         st = device->ops->allocate(&n->window, device, FSDP_STORAGE_FIXED, window_size(n), err);
     if (st != FSDP_OK) {
@@ -48,17 +48,17 @@ static fsdp_status gather(fsdp_fabric *fabric, const size_t *sizes, size_t strid
                           double timeout, fsdp_error *err)
 {
     nccl *n = (nccl *)fabric;
-    size_t rank = n->link.rank, count = 0;
+    size_t rank = n->comm.rank, count = 0;
     char *window = n->window;
 
     if (everywhere)
         n->steps[count++] = (fsdp_nccl_step){FSDP_NCCL_ALL_GATHER, 0, window, stride};
-    for (size_t from = 1; !everywhere && from < n->link.world_size; from++)
+    for (size_t from = 1; !everywhere && from < n->comm.world_size; from++)
         if (sizes[from] > 0 && (rank == 0 || rank == from))
             n->steps[count++] =
                 (fsdp_nccl_step){rank == 0 ? FSDP_NCCL_RECEIVE : FSDP_NCCL_SEND,
                                  rank == 0 ? from : 0, window + from * stride, sizes[from]};
-    return count > 0 ? fsdp_nccl_run(&n->link, n->steps, count, timeout, err) : FSDP_OK;
+    return count > 0 ? fsdp_nccl_run(&n->comm, n->steps, count, timeout, err) : FSDP_OK;
 }
 
 static void release(fsdp_fabric *fabric)
@@ -66,7 +66,7 @@ static void release(fsdp_fabric *fabric)
     nccl *n = (nccl *)fabric;
     fsdp_device *device = fabric->device;
 
-    if (fsdp_nccl_close(&n->link) && n->window &&
+    if (fsdp_nccl_close(&n->comm) && n->window &&
         fsdp_device_drain(device, device->side, NULL) == FSDP_OK)
         device->ops->release(device, FSDP_STORAGE_FIXED, n->window);
     fsdp_device_free(device);
@@ -94,7 +94,7 @@ static fsdp_status transfer(nccl *n, size_t peer, const char *from, char *to, si
         if (from)
             st = fsdp_device_write(step.data, device, from + at, step.size, err);
         if (st == FSDP_OK)
-            st = fsdp_nccl_run(&n->link, &step, 1, deadline - fsdp_seconds(), err);
+            st = fsdp_nccl_run(&n->comm, &step, 1, deadline - fsdp_seconds(), err);
         if (st == FSDP_OK && to)
             st = fsdp_device_read(to + at, device, step.data, step.size, err);
     }
@@ -130,15 +130,15 @@ static fsdp_status prepare(nccl **out, fsdp_nccl_options *opts, const fsdp_nccl_
     *out = calloc(1, sizeof **out);
     if (!*out)
         return fsdp_fail_memory(err);
-    (*out)->fabric = (fsdp_fabric){fsdp_device_retain(device), 0, get_window, gather, release};
-    return fsdp_nccl_load(&(*out)->link.api, opts->library, only_loaded, err);
+    (*out)->fabric = (fsdp_fabric){fsdp_device_retain(device), {0}, get_window, gather, release};
+    return fsdp_nccl_load(&(*out)->comm.api, opts->library, only_loaded, err);
 }
 
 static fsdp_status make_comm(fsdp_comm **out, nccl *n, const fsdp_nccl_options *opts,
                              fsdp_error *err)
 {
     static const fsdp_comm_ops ops = {sizeof ops, send_message, receive_message};
-    size_t rank = n->link.rank, world_size = n->link.world_size;
+    size_t rank = n->comm.rank, world_size = n->comm.world_size;
     size_t size = opts->window_size > 0 ? opts->window_size : DEFAULT_WINDOW_SIZE;
     const fsdp_comm *host = opts->host;
 
@@ -146,7 +146,7 @@ static fsdp_status make_comm(fsdp_comm **out, nccl *n, const fsdp_nccl_options *
         return fsdp_fail(err, FSDP_ERR_ARGUMENT,
                          "this is rank %zu of %zu to NCCL, but rank %zu of %zu to the host comm",
                          rank, world_size, host->rank, host->world_size);
-    n->fabric.share = fsdp_max(size / world_size / FSDP_SHARE_UNIT, 1) * FSDP_SHARE_UNIT;
+    n->fabric.slot_size = fsdp_max(size / world_size / FSDP_SLOT_UNIT, 1) * FSDP_SLOT_UNIT;
     n->steps = calloc(world_size, sizeof *n->steps);
     if (!n->steps)
         return fsdp_fail_memory(err);
@@ -190,7 +190,7 @@ fsdp_status fsdp_comm_from_nccl(fsdp_comm **out, void *communicator, fsdp_device
     if (st == FSDP_OK && !communicator)
         st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "the NCCL communicator is NULL");
     if (st == FSDP_OK)
-        st = fsdp_nccl_borrow(&n->link, device, communicator, err);
+        st = fsdp_nccl_borrow(&n->comm, device, communicator, err);
     return finish(out, n, &opts, st, err);
 }
 
@@ -206,7 +206,7 @@ fsdp_status fsdp_comm_from_nccl_id(fsdp_comm **out, const fsdp_nccl_id *id, size
         st = fsdp_fail(err, FSDP_ERR_ARGUMENT, "the id is NULL, or there is no rank %zu of %zu",
                        rank, world_size);
     if (st == FSDP_OK)
-        st = fsdp_nccl_connect(&n->link, device, id, rank, world_size, opts.timeout, err);
+        st = fsdp_nccl_connect(&n->comm, device, id, rank, world_size, opts.timeout, err);
     return finish(out, n, &opts, st, err);
 }
 

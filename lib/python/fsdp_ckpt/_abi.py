@@ -311,8 +311,8 @@ def _load() -> ctypes.CDLL:
         library = ctypes.CDLL(str(resources.files("fsdp_ckpt") / "libfsdp-ckpt.so"))
     except OSError as error:
         raise ImportError(
-            f"cannot load the fsdp-ckpt library ({error}). It needs the HDF5, zstd, ISA-L and "
-            "Jansson libraries that it was built with: install them, or build it on this machine"
+            f"cannot load the fsdp-ckpt library ({error}). It needs the HDF5, zstd and ISA-L "
+            "libraries that it was built with: install them, or build it on this machine"
         ) from error
     for name, (result, *parameters) in PROTOTYPES.items():
         function = getattr(library, f"fsdp_{name}")

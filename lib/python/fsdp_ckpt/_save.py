@@ -12,7 +12,7 @@ from . import _abi
 from ._abi import lib
 from ._builder import State
 from ._calls import Handle, Job, Path, Progress, encode_path
-from ._describe import Description, tally
+from ._describe import Description, merge_signatures
 from ._errors import ArgumentError
 from ._ranks import DEFAULT_TIMEOUT, Ranks, collective, group_of
 from ._report import Report, read_report, warn, warn_about
@@ -66,7 +66,7 @@ class Saving:
         prepare: Callable[[], None] = lambda: None,
         inspect: Callable[[Any], None] = lambda tree: None,
     ) -> None:
-        with ranks.together(tally) as vote:
+        with ranks.together(merge_signatures) as merged:
             if request.compress not in _COMPRESSIONS:
                 raise ArgumentError(f"compress must be None or 'zstd', not {request.compress!r}")
             self.path = encode_path(request.path)
@@ -81,10 +81,10 @@ class Saving:
             )
             selection = Selection(request.include, request.exclude)
             description = Description(state)
-            vote.mine = description.ballots
+            merged.mine = description.signatures
             prepare()
         with ranks.together(selection.check) as matched:
-            tree = description.settle(vote.decision)
+            tree = description.complete(merged.decision)
             step = tree.get("step")
             if (type(step) is int or isinstance(step, np.integer)) and abs(int(step)) < 2**63:
                 self.options.step = ctypes.pointer(ctypes.c_int64(int(step)))

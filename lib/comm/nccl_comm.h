@@ -1,16 +1,16 @@
 /* An NCCL communicator, used with deadlines. Its operations run in a queue of their own, and the
  * host polls for their end and for NCCL's asynchronous errors. The first failure is final: a
  * communicator of ours is aborted, and the caller's is left alone. */
-#ifndef FSDP_COMM_NCCL_LINK_H
-#define FSDP_COMM_NCCL_LINK_H
+#ifndef FSDP_COMM_NCCL_COMM_H
+#define FSDP_COMM_NCCL_COMM_H
 
 #include "comm/nccl_api.h"
 #include "device/device.h"
 
 /* Start from {0}. */
-typedef struct fsdp_nccl_link {
+typedef struct fsdp_nccl_comm {
     fsdp_nccl_api api;
-    struct ncclComm *comm;
+    struct ncclComm *handle;
     bool is_ours;
     size_t rank, world_size;
     fsdp_device *device;
@@ -19,21 +19,21 @@ typedef struct fsdp_nccl_link {
     bool is_launching; /* NCCL has a group that it may not have put into the queue yet */
     bool is_stuck;     /* it has failed, and the caller's communicator may hold work of ours */
     fsdp_error failure;
-} fsdp_nccl_link;
+} fsdp_nccl_comm;
 
 fsdp_status fsdp_nccl_load(fsdp_nccl_api *out, const char *library, bool only_loaded,
                            fsdp_error *err);
 fsdp_status fsdp_nccl_check(const fsdp_nccl_api *api, unsigned result, const char *function,
                             fsdp_error *err);
 
-/* Either completes a link that has its `api`. Close it whatever the status. */
-fsdp_status fsdp_nccl_borrow(fsdp_nccl_link *link, fsdp_device *device, struct ncclComm *comm,
+/* Either completes one that has its `api`. Close it whatever the status. */
+fsdp_status fsdp_nccl_borrow(fsdp_nccl_comm *c, fsdp_device *device, struct ncclComm *comm,
                              fsdp_error *err);
-fsdp_status fsdp_nccl_connect(fsdp_nccl_link *link, fsdp_device *device, const fsdp_nccl_id *id,
+fsdp_status fsdp_nccl_connect(fsdp_nccl_comm *c, fsdp_device *device, const fsdp_nccl_id *id,
                               size_t rank, size_t world_size, double timeout, fsdp_error *err);
 
 /* Returns whether its queue has come to rest, so that the memory which it used may be freed. */
-bool fsdp_nccl_close(fsdp_nccl_link *link);
+bool fsdp_nccl_close(fsdp_nccl_comm *c);
 
 typedef enum fsdp_nccl_verb {
     FSDP_NCCL_SEND,
@@ -49,7 +49,7 @@ typedef struct fsdp_nccl_step {
 } fsdp_nccl_step;
 
 /* Runs the steps as one group, after the device's side queue, and waits for them. */
-fsdp_status fsdp_nccl_run(fsdp_nccl_link *link, const fsdp_nccl_step *steps, size_t count,
+fsdp_status fsdp_nccl_run(fsdp_nccl_comm *c, const fsdp_nccl_step *steps, size_t count,
                           double timeout, fsdp_error *err);
 
 #endif
