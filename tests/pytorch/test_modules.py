@@ -140,7 +140,9 @@ def test_buffers_and_extra_state_come_back_at_their_stored_size():
         for name, wrap in WRAPS.items():
             fsdp_ckpt.save(name, wrap(nn.Sequential(saved := grown(2))))
             for count in (0, 1, 3):
-                assert fsdp_ckpt.load(name, wrap(nn.Sequential(net := grown(count)))).findings == []
+                report = fsdp_ckpt.load(name, wrap(nn.Sequential(net := grown(count))))
+                resized = {"0.queue", "0._extra_state.seen"} if count else set()
+                assert {found.name for found in report.findings} == resized
                 assert_same(*([m.queue, m.last, m.notes] for m in (net, saved)))
 
     run(2, ranks)

@@ -63,7 +63,8 @@ def test_an_object_gets_all_that_it_saved(writer):
         batches=[torch.zeros(1)],
         array=np.zeros(0),
     )
-    assert fsdp_ckpt.load("ckpt", {"data": fresh}).findings == []
+    found = fsdp_ckpt.load("ckpt", {"data": fresh}).findings
+    assert [each.name for each in found] == ["data.batches"]
     assert_same(fresh.entries, saved.entries)
 
 
@@ -268,3 +269,36 @@ def test_a_per_rank_entry_takes_no_part_of_another_rank_s_copy():
     data = Holder(epoch=torch.zeros(1), at=9)
     report = fsdp_ckpt.load("ckpt", {"data": fsdp_ckpt.PerRank(data), "w": torch.ones(1)})
     assert (report.skipped, data.entries) == (["data.at"], {"epoch": 0, "at": 9})
+
+
+def test_a_tensor_of_another_configuration_is_not_resized_in_silence():
+    def make(size):
+        model = nn.Module()
+        model.register_buffer("mask", torch.ones(size, size).tril())
+        return {"model": model, "ema": Holder(shadow=torch.ones(size), empty=torch.ones(size - 4))}
+
+    fsdp_ckpt.save("ckpt", make(600))
+    with pytest.warns(fsdp_ckpt.CheckpointWarning, match=r"'model.mask' is \[600, 600\].*\[4, 4\]"):
+        assert fsdp_ckpt.load("ckpt", make(4)).names("resized") == ["model.mask", "ema.shadow"]
+    assert (
+        fsdp_ckpt.load("ckpt", state := make(4), exclude=["model.mask", "ema.shadow"]).findings
+        == []
+    )
+    assert state["model"].mask.shape == (4, 4)
+
+
+@pytest.mark.parametrize("writer", ["ours", "dcp", "pt"])
+def test_tensors_that_only_a_fresh_object_ties_get_their_own_values(writer):
+    best = torch.rand(600, 600)
+    save_as(writer, {"data": (saved := Holder(best=best, kept=best, last=best + 1))})
+    fresh = Holder(**dict.fromkeys(saved.entries, torch.zeros(600, 600)))
+    assert fsdp_ckpt.load("ckpt", {"data": fresh}).findings == []
+    assert_same(fresh.entries, saved.entries)
+    assert fresh.entries["best"] is fresh.entries["kept"]
+
+
+def test_a_list_of_arrays_grows_by_arrays():
+    fsdp_ckpt.save("ckpt", {"data": (saved := Holder(seen=[np.arange(n) for n in (1, 2, 3)]))})
+    fsdp_ckpt.load("ckpt", {"data": (fresh := Holder(seen=[np.zeros(1, int)]))})
+    assert [type(array) for array in fresh.entries["seen"]] == [np.ndarray] * 3
+    assert_same(fresh.entries, saved.entries)

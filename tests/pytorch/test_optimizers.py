@@ -12,6 +12,7 @@ from models import (
     fsdp2,
     reference,
     stored,
+    torch_state_dict,
     train,
     whole,
 )
@@ -208,3 +209,60 @@ def test_an_optimizer_of_several_modules_prefixes_their_keys():
     assert_exact(*(flattened(each["optim"].state_dict()) for each in (fresh, state)))
     with pytest.raises(fsdp_ckpt.ArgumentError, match="'optim' has 3 parameters that no module"):
         fsdp_ckpt.save("refused", {"a": state["a"], "optim": state["optim"]})
+
+
+def test_rates_that_are_tensors_resume_under_a_sequence_of_schedulers():
+    """Fresh groups and schedulers share tensors that a run has since replaced."""
+
+    def make(seed):
+        model, kinds = Net(seed), torch.optim.lr_scheduler
+        groups = [{"params": [param]} for param in model.parameters()]
+        optim = torch.optim.AdamW(groups, torch.tensor(0.01 + seed), foreach=False)
+        phases = [kinds.LinearLR(optim, 0.1), kinds.CosineAnnealingLR(optim, 5)]
+        return {"scheduler": kinds.SequentialLR(optim, phases, [1]), "model": model, "optim": optim}
+
+    fsdp_ckpt.save("ckpt", state := train(make(0), range(2)))
+    assert fsdp_ckpt.load("ckpt", resumed := make(1)).findings == []
+    assert_exact(reference(train(resumed, [2, 3])), reference(train(state, [2, 3])))
+
+
+def test_state_that_is_not_this_optimizer_s_is_refused_before_anything_changes():
+    state = train(build("plain"), range(2))
+    saved = {key: each.state_dict() for key, each in state.items()}
+    torch.save(saved, "adam.pt")
+    named = torch_state_dict(state)
+    named["optim"]["state"] = {f"net.{k}": v for k, v in named["optim"]["state"].items()}
+    torch.save(named, "renamed.pt")
+    params = [*(model := Net(1)).parameters()]
+    for path, optimizer, message in (
+        ("adam.pt", torch.optim.AdamW(params[::-1]), r"exp_avg' is \[1, 6\].*parameter is \[6\]"),
+        ("adam.pt", torch.optim.SGD(params, momentum=0.9), "with 'betas' and no 'momentum'"),
+        ("renamed.pt", torch.optim.AdamW(params), "has 'optim.state.net"),
+    ):
+        with pytest.raises(fsdp_ckpt.MismatchError, match=message):
+            fsdp_ckpt.load(path, {"model": model, "optim": optimizer})
+        assert_exact(model.state_dict(), Net(1).state_dict())
+
+
+def test_moments_that_the_save_left_out_are_reported():
+    fsdp_ckpt.save("unstepped", state := build("plain"))
+    fsdp_ckpt.save("ckpt", train(state, [0]), exclude="optim.state.*")
+    assert fsdp_ckpt.load("unstepped", state).findings == []
+    assert fsdp_ckpt.load("ckpt", state, exclude="optim.state.*").findings == []
+    with pytest.warns(fsdp_ckpt.CheckpointWarning, match="no 'optim.state'"):
+        assert fsdp_ckpt.load("ckpt", state).names("reset") == ["optim.state"]
+
+
+@pytest.mark.parametrize("clean_names", [False, True])
+def test_cleaning_names_keeps_the_moments(clean_names):
+    state = train(build("plain"), range(2))
+    saved = torch_state_dict(state)
+    optim, (group,) = saved["optim"], saved["optim"]["param_groups"]
+    optim["state"] = {f"_orig_mod.{name}": slots for name, slots in optim["state"].items()}
+    group["params"] = [f"_orig_mod.{name}" for name in group["params"]]
+    torch.save(saved, "ckpt.pt")
+    assert (
+        fsdp_ckpt.load("ckpt.pt", fresh := build("plain", 1), clean_names=clean_names).findings
+        == []
+    )
+    assert_exact(reference(train(fresh, [2])), reference(train(state, [2])))

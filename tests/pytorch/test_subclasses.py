@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from models import fsdp2
 from ranks import run
 from resuming import WRAPS, assert_same, check_resume, save_midway, train, wide
@@ -166,3 +167,16 @@ def test_a_float8_training_weight_loses_its_stale_scale():
     run(2, ranks)
     fsdp_ckpt.load("ckpt", plain := wide(1))
     assert_same(plain.state_dict(), wide(0).state_dict())
+
+
+def test_subclasses_that_stock_dcp_wrote_are_refused_before_anything_changes():
+    make = low_bit("AdamW8bit", lambda net: net)
+    dcp.save(train(make(0), [0]), checkpoint_id="stock")
+    for state in (make(1), train(make(1), [0])):
+        before = contents(state["model"])
+        with pytest.raises(
+            fsdp_ckpt.UnsupportedError, match="exp_avg.*subclass.*dcp.load"
+        ) as caught:
+            fsdp_ckpt.load("stock", state)
+        assert "overwritten" not in str(caught.value)
+        assert_same(contents(state["model"]), before)

@@ -13,7 +13,7 @@ from ._abi import lib
 from ._calls import Handle, call, encode, numbers
 from ._dtypes import fits
 from ._errors import MismatchError, UnsupportedError
-from ._pickles import pickled as pickled
+from ._pickles import pickled
 from ._tree import Box, Held, Opaque, PerRank, Refused, Run, join
 
 

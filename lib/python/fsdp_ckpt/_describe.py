@@ -9,8 +9,7 @@ from ._abi import ROLE_BUFFER, ROLE_OPTIMIZER, ROLE_RNG
 from ._errors import ArgumentError, Error
 from ._records import Record
 from ._restorer import Restorer
-from ._tree import Held, PerRank, Refused, is_container, items, join
-from ._tree import is_stateful as is_stateful
+from ._tree import Held, PerRank, Refused, is_container, is_stateful, items, join
 from ._walker import BY_SHARD, OWN, PLAIN, Walker, Within
 
 if TYPE_CHECKING:

@@ -87,7 +87,7 @@ def warn(message: str) -> None:
 
 def warn_about(report: Report) -> None:
     """Few callers read a report, so what they did not ask for also gets a warning."""
-    for kind in ("conflict", "omitted", "skipped", "untrusted"):
+    for kind in ("conflict", "omitted", "skipped", "untrusted", "resized", "reset"):
         messages = [found.message for found in report.findings if found.kind == kind]
         if messages:
             more = f" (and {len(messages) - 1} more in the report)" if messages[1:] else ""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _records
-from ._abi import ROLE_PARAMETER, lib
+from ._abi import ROLE_BUFFER, ROLE_OPTIMIZER, ROLE_PARAMETER, lib
 from ._checkpoint import StoredTensor
 from ._dtypes import storage_of
 from ._errors import ArgumentError, MismatchError, UnsupportedError, mismatch
@@ -44,6 +44,13 @@ class Pair(NamedTuple):
     value: Any
 
 
+def same(a: Any, b: Any) -> bool:
+    """Of two stored leaves."""
+    if a is not b and isinstance(a, StoredTensor) and isinstance(b, StoredTensor):
+        return (a.dtype, a.shape) == (b.dtype, b.shape) and a.raw().tobytes() == b.raw().tobytes()
+    return a is b or bool(a == b)
+
+
 def _has_pieces(stored: StoredTensor) -> bool:
     unused = [ctypes.byref(ctypes.c_size_t()) for _ in range(3)]
     return bool(lib.fsdp_node_piece(*unused, stored._node, 1))
@@ -70,6 +77,8 @@ class Restorer:
         self.findings: list[Finding] = []
         self.offered: list[str] = []
         self._offers: list[tuple[dict[Any, Any], str, Callable[[dict[Any, Any]], None]]] = []
+        self._sources: dict[Held, Any] = {}
+        self._probed: set[tuple[int, ...]] = set()
         self._new_tensors: dict[StoredTensor, Any] = {}
         with self.walker.recording():
             if isinstance(state, dict) and not state:
@@ -78,7 +87,6 @@ class Restorer:
             else:
                 pair = self.pair(state, stored.root, "", Within())
         self.target: dict[Any, Any] = pair.target
-        self.wanted, self.settle = self.target, self.complete
 
     def offer(
         self, entries: dict[Any, Any], name: str, take: Callable[[dict[Any, Any]], None]
@@ -128,6 +136,17 @@ class Restorer:
     def _shows_shards(self) -> bool:
         found = leaves(self.stored.root, StoredTensor)
         return any(isinstance(leaf, StoredTensor) and _has_pieces(leaf) for _, leaf in found)
+
+    def probe(self, stored: StoredTensor) -> None:
+        """Fails now, and not in mid-load, if this is a tensor subclass that stock DCP wrote. Its
+        metadata calls those plain, so we read an element of one tensor of each shape."""
+        if self.stored.keeps_keys or stored.shape in self._probed:
+            return
+        self._probed.add(stored.shape)
+        try:
+            stored.raw((slice(1),) * stored.ndim)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{error}, or load it with dcp.load and save it again") from None
 
     def claim(self, stored: Any) -> Any:
         """What makes the library count stored entries as used, though it reads none of them."""
@@ -195,19 +214,34 @@ class Restorer:
         return any(self._is_fixed(child) for _, child in items(own))
 
     def _pair_tensor(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
-        is_array = isinstance(own, np.ndarray)
-        is_tensor = isinstance(stored, StoredTensor)
+        is_array, device = isinstance(own, np.ndarray), getattr(own, "device", None)
         if is_array and isinstance(stored, Opaque):
             return self.adopt(stored, own, name, within)
-        if within.in_object and stored is not ABSENT and within.role != ROLE_PARAMETER:
-            resized = not is_tensor or stored.shape != getattr(own, "shape", stored.shape)
-            if resized and not self._is_fixed(own) and not (is_tensor and self.was_sharded(stored)):
-                return self.adopt(stored, own, name, within, getattr(own, "device", None))
+        is_loose = within.in_object and stored is not ABSENT and within.role != ROLE_PARAMETER
+        if is_loose := is_loose and not self._is_fixed(own):
+            if not isinstance(stored, StoredTensor):
+                return self.adopt(stored, own, name, within, device)
+            if stored.shape != own.shape and not self.was_sharded(stored):
+                self._note_resized(name, list(own.shape), list(stored.shape), within)
+                return self.adopt(stored, own, name, within, device)
         if is_array and not own.flags.writeable:
             own = own.copy()
         held = self.walker.hold(own, name, within._replace(per_rank=False))
+        # A fresh object may have one tensor under two names, which had parted by the save.
+        first = self._sources.setdefault(held, stored)
+        if is_loose and within.role != ROLE_BUFFER and not same(first, stored):
+            return self.adopt(stored, own, name, within, device)
         self.fit(held, stored, name)
         return Pair(held, own)
+
+    def _note_resized(self, name: str, ours: list[int], theirs: list[int], within: Within) -> None:
+        """Unless ours is empty, growth cannot be told from a change of configuration."""
+        if all(ours) and within.role != ROLE_OPTIMIZER:
+            said = (
+                f"'{name}' is {theirs} in the checkpoint, but was {ours} in the state, and now has "
+                f"the stored size. If you have changed its size on purpose, pass exclude={name!r}"
+            )
+            self.findings.append(Finding("resized", name, said))
 
     def fit(self, held: Held, stored: Any, name: str) -> None:
         """The library checks the rest."""
@@ -232,10 +266,11 @@ class Restorer:
     def _pair_container(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
         if within.in_object and isinstance(own, list | tuple) and isinstance(stored, list | tuple):
             if len(own) != len(stored) and not self._is_fixed(own[len(stored) :]):
+                self._note_resized(name, [len(own)], [len(stored)], within)
                 if is_value(stored, StoredTensor):
                     return self.adopt(stored, own, name, within)
-                own = [*own, *[None] * len(stored)][: len(stored)]
-                own = type(stored)(own)
+                further = np.empty(0, own[-1].dtype) if isinstance(own[-1], np.ndarray) else None
+                own = type(stored)([*own, *[further] * len(stored)][: len(stored)])
         pairs = self.pair_children(own, stored, name, within)
         target = {key: pair.target for key, pair in pairs.items()}
         values = {key: pair.value for key, pair in pairs.items()}
@@ -324,15 +359,12 @@ class Restorer:
 
     def _adopt_children(self, stored: Any, own: Any, name: str, within: Within, *how: Any) -> Pair:
         own_children, pair = dict(items(own)), Pair({}, {})
-        # A list may have grown. Its last item shows whether the new ones are arrays or tensors.
-        further = own[-1] if isinstance(own, list) and own else None
-        further = further if isinstance(further, np.ndarray) else ABSENT
         for key, child in items(stored):
             full, ours = join(name, key), self._own_key(key, own_children)
             if within.in_object and type(stored) is dict and self.stored.saved_by_others(full):
                 continue
             pair.target[key], value = self.adopt(
-                child, own_children.get(ours, further), full, within, *how
+                child, own_children.get(ours, ABSENT), full, within, *how
             )
             if value is not ABSENT or not isinstance(stored, dict):
                 pair.value[ours] = None if value is ABSENT else value

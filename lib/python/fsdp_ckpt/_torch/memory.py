@@ -9,7 +9,6 @@ from .._calls import Handle, call
 from .._dtypes import dtype_named as dtype_named
 from .._dtypes import fits as fits
 from .._dtypes import name_of as name_of
-from .._dtypes import to_torch
 from .._errors import UnsupportedError
 from .._report import warn
 from .._tree import Shape
@@ -47,9 +46,6 @@ def reachable(
     if not (gpu or tensor.is_cpu) or name_of(tensor.dtype) != dtype:
         tensor = tensor.to(tensor.device if gpu else "cpu", dtype_named(dtype))
     return tensor.resolve_conj().resolve_neg().contiguous(), gpu
-
-
-from_numpy = to_torch
 
 
 def from_cuda(data: object, dtype: str, shape: Shape) -> torch.Tensor:

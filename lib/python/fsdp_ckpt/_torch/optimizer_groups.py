@@ -12,7 +12,7 @@ from .._abi import ROLE_OPTIMIZER
 from .._checkpoint import StoredTensor
 from .._errors import MismatchError
 from .._report import Finding
-from .._restorer import Restorer
+from .._restorer import Restorer, same
 from .._stored import ABSENT, unwrap
 from .._tree import items, join
 from .._walker import Within
@@ -20,12 +20,6 @@ from .modules import WRAPPERS
 from .optimizers import NAME_KEYS, OptimizerView
 
 WITHIN = Within(role=ROLE_OPTIMIZER, in_object=True)
-
-
-def same(a: Any, b: Any) -> bool:
-    if isinstance(a, StoredTensor) and isinstance(b, StoredTensor):
-        return (a.dtype, a.shape) == (b.dtype, b.shape) and a.raw().tobytes() == b.raw().tobytes()
-    return bool(a == b)
 
 
 def _listed(group: dict[str, Any], key: str) -> list[Any]:
@@ -38,6 +32,12 @@ def _cleaned(name: str) -> str:
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: setting for key, setting in group.items() if key not in NAME_KEYS}
+
+
+def _numbers_only_in(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """Flags come with new releases, and rates with schedulers. The rest shows the algorithm."""
+    numbers = (key for key, value in one.items() if type(value) in (int, float, tuple))
+    return [key for key in numbers if key not in other and not str(key).endswith("_lr")]
 
 
 class Groups:
@@ -169,6 +169,11 @@ class Groups:
                 same(theirs[k], settings[k]) for k in theirs
             ):
                 why = f"has '{sources[source]}' and '{sources[key]}', whose stored settings differ"
+                return self._leave(index, own, why)
+        lacking = _numbers_only_in(self._view.optimizer.defaults, settings)
+        if lacking and (extra := _numbers_only_in(settings, own)):
+            if restorer.selection.takes(f"{self._name}.{source}.{lacking[0]}"):
+                why = f"is another kind of optimizer's, with '{extra[0]}' and no '{lacking[0]}'"
                 return self._leave(index, own, why)
         is_shared = source in self.target  # by two of our groups, each of which needs its tensors
         for key, other in found.items():

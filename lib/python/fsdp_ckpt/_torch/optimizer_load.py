@@ -10,13 +10,17 @@ from .._checkpoint import StoredTensor
 from .._dtypes import dtype_named
 from .._errors import MismatchError
 from .._records import is_record
-from .._restorer import Pair, Restorer
+from .._report import Finding
+from .._restorer import Pair, Restorer, same
 from .._stored import ABSENT, Elsewhere, unwrap
-from .._tree import PerRank, join, strays
+from .._tree import PerRank, items, join, strays
 from . import subclass_load, subclasses, tensors
-from .optimizer_groups import WITHIN, Groups, same
+from .optimizer_groups import WITHIN, Groups
 from .optimizers import LAYOUT, OptimizerView
 from .slots import Kind, Param, SlotPath, flatten, put
+
+# Each of torch's elementwise optimizers keeps one of these, in its parameter's shape.
+_MOMENTS = {"exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax"}
 
 
 class OptimizerLoad:
@@ -28,6 +32,14 @@ class OptimizerLoad:
         self._groups = Groups(restorer, view, stored)
         self._state_name = join(view.name, "state")
         self._stored_state = unwrap(self._find(stored, "state", self._state_name))
+        if self._stored_state is ABSENT and restorer.stored.keeps_keys:
+            if not restorer.selection.filters and self._groups.owners:
+                said = f"the checkpoint has no '{self._state_name}', so the moments start afresh"
+                restorer.findings.append(Finding("reset", self._state_name, said))
+        self._is_torch_s = type(view.optimizer).__module__.startswith("torch.optim.") and not (
+            view.optimizer._optimizer_load_state_dict_pre_hooks
+            or view.optimizer._optimizer_load_state_dict_post_hooks
+        )
         self._target_state: dict[Any, Any] = {}
         self._states: dict[Any, Any] = {}
         for index in view.owned:
@@ -146,15 +158,18 @@ class OptimizerLoad:
         if subclasses.is_record(first) and not self._restorer.selection.excludes(name):
             return self._load_composite(param, path, first, own)
         shapes = [member.shape for member in param.members.values()] or [param.tensor.shape]
-        if [getattr(slot, "shape", None) for slot in slots.values()] == shapes and path != (
-            "step",
-        ):
+        found = [getattr(slot, "shape", None) for slot in slots.values()]
+        if found == shapes and path != ("step",):
             return self._load_elementwise(param, path, slots, own)
+        if self._is_torch_s and path[0] in _MOMENTS and None not in found:
+            raise MismatchError(
+                f"'{name}' is {list(first.shape)} in the checkpoint, but its parameter is "
+                f"{list(shapes[0])}. Give the optimizer the parameters that it had, in their "
+                f"order, or leave its state out with exclude='{self._state_name}.*'"
+            )
         if isinstance(first, StoredTensor) and first.shape and (param.is_sharded or param.unit):
             return self._load_factor(param, path, first_name, first, own)
-        if differing := [
-            owner for owner, slot in slots.items() if slot is not first and not same(slot, first)
-        ]:
+        if differing := [owner for owner, slot in slots.items() if not same(slot, first)]:
             self._refuse(
                 name, f"it differs for '{differing[0]}', and they are now one flat parameter"
             )
@@ -177,7 +192,10 @@ class OptimizerLoad:
     ) -> Any:
         is_usable = isinstance(own, torch.Tensor) and tuple(own.shape) == param.slot_shape()
         is_usable = is_usable and not subclasses.is_composite(own)
-        dtype = dtype_named(next(iter(slots.values())).dtype)
+        first = next(iter(slots.values()))
+        if not self._is_torch_s:
+            self._restorer.probe(first)
+        dtype = dtype_named(first.dtype)
         if self._restorer.cast and dtype.is_floating_point and dtype.itemsize > 1:
             dtype = (param.unit.shard if param.unit else param.tensor).dtype
         if is_usable:
@@ -230,6 +248,9 @@ class OptimizerLoad:
             for key, stored in strays({*own, *(owners or ())}, self._stored_state).items()
             if not str(key).endswith("_flat_param") and (owners or not isinstance(stored, dict))
         }
+        if any(at not in self._states for at in self._view.owned):
+            # Moments under a name that no group has are a parameter's, and so unexpected.
+            new = {k: c for k, c in new.items() if _MOMENTS.isdisjoint(dict(items(c)))}
         if owners is not None or not restorer.selection.filters:
             pair = Pair(self._target_state, self._states)
             restorer.add_entries(pair, new, self._state_name, WITHIN)

@@ -33,6 +33,8 @@ def pair(restorer: Restorer, own: Any, stored: Any, name: str, within: Within) -
         inner, fixed = inner_of(subclasses.take_apart(own, name)), within._replace(in_object=False)
         pairs = restorer.pair_children(inner, stored, name, fixed)
         return Pair({field: pair.target for field, pair in pairs.items()}, own)
+    if isinstance(stored, StoredTensor):
+        restorer.probe(stored)
     may_replace = within.in_object and not restorer.walker.is_of_model(own)
     if subclasses.is_record(stored):
         loaded = load(restorer, own, own, stored, name, within)
