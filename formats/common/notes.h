@@ -1,4 +1,4 @@
-/* What a reader has to say about a checkpoint that it can read. */
+/* Warnings that a format's reader leaves on a checkpoint that it can read, for the job's report. */
 #ifndef FSDP_FORMATS_COMMON_NOTES_H
 #define FSDP_FORMATS_COMMON_NOTES_H
 

@@ -1,4 +1,4 @@
-/* Sharing out a job's memory among its workers, and a host's CPUs among its ranks. */
+/* Dividing a job's memory budget among its threads, and a host's CPUs among its ranks. */
 #ifndef FSDP_COPY_BUDGET_H
 #define FSDP_COPY_BUDGET_H
 

@@ -155,15 +155,15 @@ static fsdp_status read_piece(fsdp_source *source, fsdp_request *request, fsdp_e
     return st;
 }
 
-fsdp_status fsdp_check_cast_inputs(const fsdp_source *adapted, fsdp_error *err)
+fsdp_status fsdp_check_cast_inputs(const fsdp_source *cast, fsdp_error *err)
 {
     fsdp_status st = FSDP_OK;
 
-    for (size_t i = 0; st == FSDP_OK && i < adapted->catalog.tensor_count; i++) {
-        const proxy *p = proxy_of(adapted->catalog.tensors[i]);
+    for (size_t i = 0; st == FSDP_OK && i < cast->catalog.tensor_count; i++) {
+        const proxy *p = proxy_of(cast->catalog.tensors[i]);
 
-        st = fsdp_check_fingerprint(adapted,
-                                    &(fsdp_item){.tensor = p->original, .crc = p->read_crc}, err);
+        st = fsdp_check_fingerprint(cast, &(fsdp_item){.tensor = p->original, .crc = p->read_crc},
+                                    err);
     }
     return st;
 }

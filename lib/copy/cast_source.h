@@ -1,6 +1,5 @@
-/* A checkpoint as a writer is to see it: a source that wraps the input, with a tree of its own, one
- * of each set of copies that differ, and tensors that are cast as they are read. The input does not
- * change, and must outlive it. */
+/* The source that a conversion reads: it wraps the input, casts tensors as they are read, and picks
+ * one copy where the ranks' copies differ. The input does not change, and must outlive it. */
 #ifndef FSDP_COPY_CAST_SOURCE_H
 #define FSDP_COPY_CAST_SOURCE_H
 
@@ -17,6 +16,6 @@ fsdp_status fsdp_cast_source_init(fsdp_source *out, fsdp_source *input, const fs
 
 /* After a job: checks the input's fingerprints of the tensors that were cast, which the job cannot,
  * since it never saw their bytes. Those that were not read whole are left as an fsdp_partial. */
-fsdp_status fsdp_check_cast_inputs(const fsdp_source *adapted, fsdp_error *err);
+fsdp_status fsdp_check_cast_inputs(const fsdp_source *cast, fsdp_error *err);
 
 #endif

@@ -1,4 +1,5 @@
-/* The executor: worker threads that move bounded windows from a source to a sink. */
+/* The executor runs a job: its threads copy what a sink asks for out of a source, in windows of at
+ * most 1 MiB, so that memory does not grow with the size of a tensor. */
 #ifndef FSDP_COPY_EXECUTOR_H
 #define FSDP_COPY_EXECUTOR_H
 

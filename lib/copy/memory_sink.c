@@ -13,9 +13,9 @@ static void describe(fsdp_run *run, const fsdp_sink *sink, const fsdp_item *item
 
 static void *place_of(const fsdp_window *window)
 {
-    const fsdp_read_item *want = window->item->target;
+    const fsdp_read_item *item = window->item->target;
 
-    return (char *)want->region->data + window->first * fsdp_tensor_element_size(want->tensor);
+    return (char *)item->region->data + window->first * fsdp_tensor_element_size(item->tensor);
 }
 
 static fsdp_device *device_of(const fsdp_window *window)
@@ -46,7 +46,7 @@ static fsdp_status compare(fsdp_sink *sink, const fsdp_window *window, fsdp_erro
     return st;
 }
 
-static fsdp_status run(const fsdp_sink_ops *ops, fsdp_job *job, fsdp_read_item *wants, size_t count,
+static fsdp_status run(const fsdp_sink_ops *ops, fsdp_job *job, fsdp_read_item *items, size_t count,
                        fsdp_error *err)
 {
     fsdp_sink sink = {
@@ -56,7 +56,7 @@ static fsdp_status run(const fsdp_sink_ops *ops, fsdp_job *job, fsdp_read_item *
     if (!sink.items)
         return fsdp_fail_memory(err);
     for (size_t i = 0; i < count; i++)
-        sink.items[i] = (fsdp_item){.tensor = wants[i].tensor, .run_count = 1, .target = &wants[i]};
+        sink.items[i] = (fsdp_item){.tensor = items[i].tensor, .run_count = 1, .target = &items[i]};
     job->sink = &sink;
     st = fsdp_execute(job, err);
     job->sink = NULL;
@@ -76,25 +76,25 @@ static uint64_t elements_wanted(const fsdp_box *piece, const fsdp_region *region
     return wanted;
 }
 
-/* Wants the whole of each piece that has given bytes without its checksum being found to match.
- * Returns how many came from pieces that have no checksum. */
-static uint64_t want_whole_pieces(fsdp_buf *out, fsdp_arena *arena, const fsdp_source *source,
-                                  const fsdp_read_item *want)
+/* Adds an item for the whole of each piece that has given bytes without its checksum being found to
+ * match. Returns how many came from pieces that have no checksum. */
+static uint64_t add_whole_pieces(fsdp_buf *out, fsdp_arena *arena, const fsdp_source *source,
+                                 const fsdp_read_item *item)
 {
-    fsdp_box whole = fsdp_tensor_box(want->tensor);
+    fsdp_box whole = fsdp_tensor_box(item->tensor);
     fsdp_search search =
-        fsdp_layout_search(want->tensor->layout, fsdp_box_begin(&whole, &want->region->box),
-                           fsdp_box_end(&whole, &want->region->box));
+        fsdp_layout_search(item->tensor->layout, fsdp_box_begin(&whole, &item->region->box),
+                           fsdp_box_end(&whole, &item->region->box));
     uint64_t unchecked = 0;
 
     for (size_t index; fsdp_search_next(&index, &search);) {
-        fsdp_region piece = {.box = fsdp_layout_box(want->tensor->layout, index)};
-        fsdp_verdict verdict = source->ops->verdict(want->tensor, index);
-        uint64_t wanted = elements_wanted(&piece.box, want->region);
-        fsdp_read_item more = {.tensor = want->tensor};
+        fsdp_region piece = {.box = fsdp_layout_box(item->tensor->layout, index)};
+        fsdp_verdict verdict = source->ops->verdict(item->tensor, index);
+        uint64_t wanted = elements_wanted(&piece.box, item->region);
+        fsdp_read_item more = {.tensor = item->tensor};
 
         if (verdict == FSDP_NO_CHECKSUM)
-            unchecked += wanted * fsdp_tensor_element_size(want->tensor);
+            unchecked += wanted * fsdp_tensor_element_size(item->tensor);
         if (wanted == 0 || verdict == FSDP_NO_CHECKSUM || verdict == FSDP_MATCHES)
             continue;
         piece.count = fsdp_box_volume(&piece.box);
@@ -106,8 +106,8 @@ static uint64_t want_whole_pieces(fsdp_buf *out, fsdp_arena *arena, const fsdp_s
 }
 
 /* A second job rather than a pass within read(), so that all threads share it, and it can be
- * watched and cancelled. */
-static fsdp_status check_pieces(fsdp_job *job, const fsdp_read_item *wants, size_t count,
+ * followed and cancelled. */
+static fsdp_status check_pieces(fsdp_job *job, const fsdp_read_item *items, size_t count,
                                 fsdp_error *err)
 {
     static const fsdp_sink_ops ops = {.describe = describe};
@@ -120,8 +120,8 @@ static fsdp_status check_pieces(fsdp_job *job, const fsdp_read_item *wants, size
         return FSDP_OK;
     job->unchecked_bytes = 0;
     for (size_t i = 0; i < count; i++)
-        if (wants[i].region->count > 0)
-            job->unchecked_bytes += want_whole_pieces(&pieces, &arena, job->source, &wants[i]);
+        if (items[i].region->count > 0)
+            job->unchecked_bytes += add_whole_pieces(&pieces, &arena, job->source, &items[i]);
     st = fsdp_buf_check(&pieces, err);
     if (st == FSDP_OK && pieces.size > 0)
         st = run(&ops, &second, (fsdp_read_item *)pieces.data, pieces.size / sizeof(fsdp_read_item),
@@ -131,21 +131,21 @@ static fsdp_status check_pieces(fsdp_job *job, const fsdp_read_item *wants, size
     return st;
 }
 
-fsdp_status fsdp_read_into_memory(fsdp_job *job, fsdp_read_item *wants, size_t count,
+fsdp_status fsdp_read_into_memory(fsdp_job *job, fsdp_read_item *items, size_t count,
                                   fsdp_error *err)
 {
     static const fsdp_sink_ops ops = {
         .describe = describe, .lend = lend, .write = write_unless_lent};
-    fsdp_status st = run(&ops, job, wants, count, err);
+    fsdp_status st = run(&ops, job, items, count, err);
 
-    return st == FSDP_OK ? check_pieces(job, wants, count, err) : st;
+    return st == FSDP_OK ? check_pieces(job, items, count, err) : st;
 }
 
-fsdp_status fsdp_compare_with_memory(fsdp_job *job, fsdp_read_item *wants, size_t count,
+fsdp_status fsdp_compare_with_memory(fsdp_job *job, fsdp_read_item *items, size_t count,
                                      fsdp_error *err)
 {
     static const fsdp_sink_ops ops = {.describe = describe, .write = compare};
-    fsdp_status st = run(&ops, job, wants, count, err);
+    fsdp_status st = run(&ops, job, items, count, err);
 
-    return st == FSDP_OK ? check_pieces(job, wants, count, err) : st;
+    return st == FSDP_OK ? check_pieces(job, items, count, err) : st;
 }

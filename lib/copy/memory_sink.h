@@ -1,4 +1,4 @@
-/* Filling memory from a source: the sink of loads and of fsdp_read(). */
+/* The sink that puts a checkpoint's bytes into host or device memory, for loads and fsdp_read(). */
 #ifndef FSDP_COPY_MEMORY_SINK_H
 #define FSDP_COPY_MEMORY_SINK_H
 
@@ -24,11 +24,11 @@ typedef struct fsdp_read_item {
 
 /* Runs the job, whose sink it sets, to fill each region. Where a format has one checksum to a
  * piece, it then reads the whole of each that was wanted in part, unless that has been checked. */
-fsdp_status fsdp_read_into_memory(fsdp_job *job, fsdp_read_item *wants, size_t count,
+fsdp_status fsdp_read_into_memory(fsdp_job *job, fsdp_read_item *items, size_t count,
                                   fsdp_error *err);
 
 /* Leaves the regions alone, and sets `differs` on those that the source would change. */
-fsdp_status fsdp_compare_with_memory(fsdp_job *job, fsdp_read_item *wants, size_t count,
+fsdp_status fsdp_compare_with_memory(fsdp_job *job, fsdp_read_item *items, size_t count,
                                      fsdp_error *err);
 
 #endif

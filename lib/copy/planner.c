@@ -77,30 +77,30 @@ static fsdp_status fetch_overlap(char *data, piece_reader *from, const fsdp_box 
                                  const fsdp_box *part, fsdp_error *err)
 {
     size_t element_size = fsdp_tensor_element_size(from->fetcher->tensor);
-    fsdp_strided_copy gather = {.ndim = part->ndim,
-                                .element_size = element_size,
-                                .read = read_piece,
-                                .context = from,
-                                .staging = from->fetcher->staging};
+    fsdp_strided_copy copy = {.ndim = part->ndim,
+                              .element_size = element_size,
+                              .read = read_piece,
+                              .context = from,
+                              .staging = from->fetcher->staging};
     fsdp_box overlap;
 
     if (!fsdp_box_intersect(&overlap, piece, part))
         return FSDP_OK;
     for (size_t d = 0; d < part->ndim; d++)
-        gather.extent[d] = overlap.extent[d];
-    fsdp_box_strides(gather.from_strides, piece, element_size);
-    fsdp_box_strides(gather.to_strides, part, element_size);
-    return fsdp_strided_copy_run(data + fsdp_box_begin(part, &overlap) * element_size, &gather,
+        copy.extent[d] = overlap.extent[d];
+    fsdp_box_strides(copy.from_strides, piece, element_size);
+    fsdp_box_strides(copy.to_strides, part, element_size);
+    return fsdp_strided_copy_run(data + fsdp_box_begin(part, &overlap) * element_size, &copy,
                                  fsdp_box_begin(piece, &overlap) * element_size, err);
 }
 
-/* A wanted range, as boxes and as the stretch of the flattened tensor that those touch. */
+/* A wanted range, as boxes and as the span of the flattened tensor that those touch. */
 typedef struct {
     fsdp_box whole;
     fsdp_box parts[FSDP_MAX_RANGE_BOXES];
     size_t part_count;
     uint64_t begin, end;
-    bool is_band; /* it is all of that stretch */
+    bool is_band; /* it is all of that span */
 } wanted;
 
 static void plan(wanted *w, const fsdp_tensor *tensor, const fsdp_box *box, uint64_t first,

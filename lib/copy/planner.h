@@ -1,4 +1,5 @@
-/* The planner: which stored pieces fill a wanted range, and which of their bytes. */
+/* The read planner: for a range of a tensor, which stored pieces overlap it, and which of their
+ * bytes to read. This is where one layout is turned into another. */
 #ifndef FSDP_COPY_PLANNER_H
 #define FSDP_COPY_PLANNER_H
 
@@ -38,7 +39,7 @@ typedef struct fsdp_fetcher {
 fsdp_status fsdp_fetch(void *data, const fsdp_fetcher *fetcher, const fsdp_box *box, uint64_t first,
                        uint64_t count, fsdp_error *err);
 
-/* The same elements without a copy, if the source can lend them in one stretch; else NULL. */
+/* The same elements without a copy, if the source can lend them as one range; else NULL. */
 const void *fsdp_borrow(const fsdp_fetcher *fetcher, const fsdp_box *box, uint64_t first,
                         uint64_t count);
 

@@ -1,7 +1,7 @@
 /* The source table: where tensor bytes come from, be it a checkpoint or a rank's memory.
  *
- * A source knows pieces, not boxes. It is asked for a range of one piece's row-major bytes, and
- * the planner works out the rest. */
+ * A tensor is stored in pieces, such as one for each rank. A source only delivers byte ranges of
+ * one piece, in row-major order; the read planner works out which ranges a job needs. */
 #ifndef FSDP_COPY_SOURCE_H
 #define FSDP_COPY_SOURCE_H
 
@@ -58,7 +58,7 @@ typedef enum fsdp_verdict {
     FSDP_DIFFERS
 } fsdp_verdict;
 
-/* Only read() is required. Errors name neither the file nor the tensor; the engine adds both. */
+/* Only read() is required. Errors name neither the file nor the tensor; the executor adds both. */
 typedef struct fsdp_source_ops {
     /* When the catalog is indexed and has only what was selected, and again if it loses more. */
     void (*settle)(fsdp_source *source, bool is_selection);

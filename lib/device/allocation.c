@@ -33,17 +33,17 @@ static void *take_spare(fsdp_device *device, size_t size)
     return data;
 }
 
-static void keep_spare(const fsdp_allocation *stretch)
+static void keep_spare(const fsdp_allocation *allocation)
 {
-    fsdp_device *device = stretch->device;
+    fsdp_device *device = allocation->device;
     spare *kept = malloc(sizeof *kept);
 
     if (!kept) {
         if (fsdp_device_drain(device, device->side, NULL) == FSDP_OK)
-            device->ops->release(device, FSDP_STORAGE_PINNED, stretch->data);
+            device->ops->release(device, FSDP_STORAGE_PINNED, allocation->data);
         return;
     }
-    *kept = (spare){.data = stretch->data, .size = stretch->size};
+    *kept = (spare){.data = allocation->data, .size = allocation->size};
     pthread_mutex_lock(&device->lock);
     *device->spares_end = kept;
     device->spares_end = &kept->next;
@@ -70,40 +70,40 @@ void *fsdp_allocate_large(size_t size)
     return data;
 }
 
-fsdp_status fsdp_allocation_new(fsdp_allocation *stretch, fsdp_error *err)
+fsdp_status fsdp_allocation_new(fsdp_allocation *allocation, fsdp_error *err)
 {
-    fsdp_device *device = stretch->device;
+    fsdp_device *device = allocation->device;
 
     if (!device) {
-        stretch->data = fsdp_allocate_large(stretch->size);
-        return stretch->data
-                   ? FSDP_OK
-                   : fsdp_fail(err, FSDP_ERR_MEMORY, "out of memory for %zu bytes", stretch->size);
+        allocation->data = fsdp_allocate_large(allocation->size);
+        return allocation->data ? FSDP_OK
+                                : fsdp_fail(err, FSDP_ERR_MEMORY, "out of memory for %zu bytes",
+                                            allocation->size);
     }
-    stretch->data = stretch->is_pinned ? take_spare(device, stretch->size) : NULL;
-    if (stretch->data)
+    allocation->data = allocation->is_pinned ? take_spare(device, allocation->size) : NULL;
+    if (allocation->data)
         return FSDP_OK;
-    return device->ops->allocate(&stretch->data, device,
-                                 stretch->is_pinned ? FSDP_STORAGE_PINNED : FSDP_STORAGE_QUEUED,
-                                 stretch->size, err);
+    return device->ops->allocate(&allocation->data, device,
+                                 allocation->is_pinned ? FSDP_STORAGE_PINNED : FSDP_STORAGE_QUEUED,
+                                 allocation->size, err);
 }
 
-void fsdp_allocation_free(const fsdp_allocation *stretch)
+void fsdp_allocation_free(const fsdp_allocation *allocation)
 {
-    if (!stretch->device)
-        free(stretch->data);
-    else if (stretch->is_pinned)
-        keep_spare(stretch);
+    if (!allocation->device)
+        free(allocation->data);
+    else if (allocation->is_pinned)
+        keep_spare(allocation);
     else
-        stretch->device->ops->release(stretch->device, FSDP_STORAGE_QUEUED, stretch->data);
+        allocation->device->ops->release(allocation->device, FSDP_STORAGE_QUEUED, allocation->data);
 }
 
-fsdp_status fsdp_allocation_zero(const fsdp_allocation *stretch, fsdp_error *err)
+fsdp_status fsdp_allocation_zero(const fsdp_allocation *allocation, fsdp_error *err)
 {
-    fsdp_device *device = stretch->device;
+    fsdp_device *device = allocation->device;
 
     if (device)
-        return device->ops->zero(device, device->side, stretch->data, stretch->size, err);
-    memset(stretch->data, 0, stretch->size);
+        return device->ops->zero(device, device->side, allocation->data, allocation->size, err);
+    memset(allocation->data, 0, allocation->size);
     return FSDP_OK;
 }

@@ -1,4 +1,5 @@
-/* Memory of a device or of the host, that a state owns or uses. */
+/* Allocating host, pinned or device memory for a state dict, and keeping pinned memory for reuse.
+ */
 #ifndef FSDP_DEVICE_ALLOCATION_H
 #define FSDP_DEVICE_ALLOCATION_H
 
@@ -15,9 +16,9 @@ typedef struct fsdp_allocation {
 void *fsdp_allocate_large(size_t size);
 
 /* Sets `data`, from the other fields. */
-fsdp_status fsdp_allocation_new(fsdp_allocation *stretch, fsdp_error *err);
-void fsdp_allocation_free(const fsdp_allocation *stretch);
-fsdp_status fsdp_allocation_zero(const fsdp_allocation *stretch, fsdp_error *err);
+fsdp_status fsdp_allocation_new(fsdp_allocation *allocation, fsdp_error *err);
+void fsdp_allocation_free(const fsdp_allocation *allocation);
+fsdp_status fsdp_allocation_zero(const fsdp_allocation *allocation, fsdp_error *err);
 
 /* Forgets the pinned memory that the device has kept, and frees it if `is_idle`. */
 void fsdp_spares_free(fsdp_device *device, bool is_idle);

@@ -5,7 +5,7 @@
 #include "device/ring.h"
 #include "util/clock.h"
 
-#define FIRST_PATIENCE 600.0
+#define FIRST_TIMEOUT 600.0
 
 fsdp_status fsdp_device_start(fsdp_device *device, fsdp_error *err)
 {
@@ -13,7 +13,7 @@ fsdp_status fsdp_device_start(fsdp_device *device, fsdp_error *err)
     fsdp_status st;
 
     device->references = 1;
-    device->patience = FIRST_PATIENCE;
+    device->timeout = FIRST_TIMEOUT;
     device->spares_end = &device->spares;
     pthread_mutex_init(&device->lock, NULL);
     st = ops->new_queue(&device->side, device, err);
@@ -23,7 +23,7 @@ fsdp_status fsdp_device_start(fsdp_device *device, fsdp_error *err)
         st = ops->new_event(&device->fence, device, err);
     if (st == FSDP_OK)
         st = fsdp_ring_open(device, err);
-    return st == FSDP_OK ? fsdp_device_begin(device, FIRST_PATIENCE, err) : st;
+    return st == FSDP_OK ? fsdp_device_begin(device, FIRST_TIMEOUT, err) : st;
 }
 
 void fsdp_device_set_stream(fsdp_device *device, void *stream)
@@ -97,7 +97,7 @@ fsdp_status fsdp_device_begin(fsdp_device *device, double timeout, fsdp_error *e
 
     if (!device)
         return FSDP_OK;
-    device->patience = timeout;
+    device->timeout = timeout;
     st = fsdp_device_order(device, device->side, device->stream, err);
     if (st != FSDP_OK)
         fsdp_error_prefix(err, "cannot follow the stream, which must be one of %s", device->name);
@@ -115,13 +115,13 @@ fsdp_status fsdp_device_end(fsdp_device *device, fsdp_status mine, fsdp_error *e
 }
 
 /* It polls, since a stream can be stuck for good behind a collective of the trainer's. */
-fsdp_status fsdp_device_await(fsdp_device *device, fsdp_event *event, double patience,
+fsdp_status fsdp_device_await(fsdp_device *device, fsdp_event *event, double timeout,
                               fsdp_error *err)
 {
     double start = fsdp_seconds();
 
     for (;; fsdp_pause(start)) {
-        bool done = false, is_last_look = fsdp_seconds() - start > patience;
+        bool done = false, is_last_look = fsdp_seconds() - start > timeout;
         fsdp_status st = device->ops->query(&done, device, event, err);
 
         if (st != FSDP_OK || done)
@@ -130,11 +130,11 @@ fsdp_status fsdp_device_await(fsdp_device *device, fsdp_event *event, double pat
             return fsdp_fail(
                 err, FSDP_ERR_DEVICE,
                 "%s did not finish within %.3g s; is the stream stuck in earlier work?",
-                device->name, patience);
+                device->name, timeout);
     }
 }
 
-fsdp_status fsdp_device_drain_within(fsdp_device *device, fsdp_queue *queue, double patience,
+fsdp_status fsdp_device_drain_within(fsdp_device *device, fsdp_queue *queue, double timeout,
                                      fsdp_error *err)
 {
     fsdp_event *event = NULL;
@@ -144,7 +144,7 @@ fsdp_status fsdp_device_drain_within(fsdp_device *device, fsdp_queue *queue, dou
         return st;
     st = device->ops->record(device, queue, event, err);
     if (st == FSDP_OK)
-        st = fsdp_device_await(device, event, patience, err);
+        st = fsdp_device_await(device, event, timeout, err);
     device->ops->free_event(device, event);
     return st;
 }

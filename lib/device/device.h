@@ -90,7 +90,7 @@ struct fsdp_device {
     fsdp_queue *side, *staging;
     struct fsdp_ring *ring;
     atomic_size_t references;
-    _Atomic double patience; /* the latest call's: seconds that the host waits for queued work */
+    _Atomic double timeout;  /* the latest call's: seconds that the host waits for queued work */
     atomic_int stuck_queues; /* while there are any, a release that may wait for them is skipped */
 
     pthread_mutex_t lock; /* over the rest */
@@ -116,14 +116,14 @@ fsdp_status fsdp_device_begin(fsdp_device *device, double timeout, fsdp_error *e
 fsdp_status fsdp_device_end(fsdp_device *device, fsdp_status mine, fsdp_error *err);
 
 /* The host waits for an event, or for all that a queue has now, for at most so many seconds. */
-fsdp_status fsdp_device_await(fsdp_device *device, fsdp_event *event, double patience,
+fsdp_status fsdp_device_await(fsdp_device *device, fsdp_event *event, double timeout,
                               fsdp_error *err);
-fsdp_status fsdp_device_drain_within(fsdp_device *device, fsdp_queue *queue, double patience,
+fsdp_status fsdp_device_drain_within(fsdp_device *device, fsdp_queue *queue, double timeout,
                                      fsdp_error *err);
 
 static inline fsdp_status fsdp_device_drain(fsdp_device *device, fsdp_queue *queue, fsdp_error *err)
 {
-    return fsdp_device_drain_within(device, queue, device->patience, err);
+    return fsdp_device_drain_within(device, queue, device->timeout, err);
 }
 
 /* FSDP_ERR_ARGUMENT unless the memory is the device's or, with `on_host`, the host's. Raises

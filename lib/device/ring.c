@@ -111,11 +111,11 @@ static fsdp_status start_copy(fsdp_device *device, slot *s, const fsdp_copy *cop
     return st == FSDP_OK ? record(device, s, err) : st;
 }
 
-static fsdp_status await_copy(fsdp_device *device, slot *s, double patience, fsdp_error *err)
+static fsdp_status await_copy(fsdp_device *device, slot *s, double timeout, fsdp_error *err)
 {
     fsdp_status st = s->is_recorded ? FSDP_OK : record(device, s, err);
 
-    return st == FSDP_OK ? fsdp_device_await(device, s->copied, patience, err) : st;
+    return st == FSDP_OK ? fsdp_device_await(device, s->copied, timeout, err) : st;
 }
 
 static fsdp_status ask_for(fsdp_download *d, size_t index, const char *from, fsdp_error *err)
@@ -148,7 +148,7 @@ static fsdp_status advance(fsdp_download *d, size_t size, fsdp_visitor visit, vo
         if (st == FSDP_OK && !d->slots[1] && slot_end < d->end)
             st = ask_for(d, 1, slot_end, err);
         if (st == FSDP_OK)
-            st = await_copy(d->device, s, d->patience, err);
+            st = await_copy(d->device, s, d->timeout, err);
         step = fsdp_min(size - done, (size_t)(slot_end - d->at));
         if (st == FSDP_OK)
             st = visit(context, done, s->data + (d->at - s->from), step, err);
@@ -174,7 +174,7 @@ void fsdp_download_stop(fsdp_download *download)
     slot *last = download->slots[download->slots[1] != NULL];
 
     if (last)
-        await_copy(download->device, last, download->patience, NULL);
+        await_copy(download->device, last, download->timeout, NULL);
     abandon(download);
 }
 
@@ -218,7 +218,7 @@ fsdp_status fsdp_device_visit(fsdp_device *device, const void *memory, size_t si
                               fsdp_visitor visit, void *context, fsdp_error *err)
 {
     return fsdp_download_visit(
-        (fsdp_download){device, memory, (const char *)memory + size, device ? device->patience : 0},
+        (fsdp_download){device, memory, (const char *)memory + size, device ? device->timeout : 0},
         visit, context, err);
 }
 
@@ -255,7 +255,7 @@ fsdp_status fsdp_device_compare(bool *same, fsdp_device *device, const void *mem
 static fsdp_status upload(fsdp_device *device, fsdp_copy copy, fsdp_error *err)
 {
     slot *s = take(device->ring, true);
-    fsdp_status st = await_copy(device, s, device->patience, err);
+    fsdp_status st = await_copy(device, s, device->timeout, err);
 
     if (st == FSDP_OK) {
         copy.from = memcpy(s->data, copy.from, copy.width * copy.rows);

@@ -15,7 +15,7 @@ void fsdp_ring_close(fsdp_device *device, bool is_idle);
 typedef struct fsdp_download {
     fsdp_device *device;
     const char *at, *end;
-    double patience;
+    double timeout;
     struct fsdp_slot *slots[2]; /* the one that has `at`, and the next */
 } fsdp_download;
 

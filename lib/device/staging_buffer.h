@@ -9,25 +9,25 @@ typedef struct fsdp_staging_buffer {
     fsdp_device *device;
     char *data;
     size_t capacity, used;
-    double patience; /* that of the call which began the save */
+    double timeout; /* that of the call which began the save */
     fsdp_event *filled;
     bool is_filling; /* `filled` stands for copies of the save in hand */
 } fsdp_staging_buffer;
 
-/* On the trainer's thread: empties the stash, and orders its copies after the trainer's stream. */
-fsdp_status fsdp_staging_buffer_begin(fsdp_staging_buffer *stash, fsdp_device *device,
+/* On the trainer's thread: empties the buffer, and orders its copies after the trainer's stream. */
+fsdp_status fsdp_staging_buffer_begin(fsdp_staging_buffer *buffer, fsdp_device *device,
                                       fsdp_error *err);
 
-/* Then, on any: make room for all, queue each copy and learn where it will be, and seal. */
-fsdp_status fsdp_staging_buffer_reserve(fsdp_staging_buffer *stash, size_t size, fsdp_error *err);
-fsdp_status fsdp_staging_buffer_add(char **out, fsdp_staging_buffer *stash, const void *memory,
+/* Then, on any: make room for all, queue each copy and learn where it will be, and finish. */
+fsdp_status fsdp_staging_buffer_reserve(fsdp_staging_buffer *buffer, size_t size, fsdp_error *err);
+fsdp_status fsdp_staging_buffer_add(char **out, fsdp_staging_buffer *buffer, const void *memory,
                                     size_t size, fsdp_error *err);
-fsdp_status fsdp_staging_buffer_finish(fsdp_staging_buffer *stash, fsdp_error *err);
+fsdp_status fsdp_staging_buffer_finish(fsdp_staging_buffer *buffer, fsdp_error *err);
 
-/* Once it is sealed, the host or the trainer's stream can wait for the copies. */
-fsdp_status fsdp_staging_buffer_await(const fsdp_staging_buffer *stash, fsdp_error *err);
-fsdp_status fsdp_staging_buffer_hold_stream(const fsdp_staging_buffer *stash, fsdp_error *err);
+/* Once it is finished, the host or the trainer's stream can wait for the copies. */
+fsdp_status fsdp_staging_buffer_await(const fsdp_staging_buffer *buffer, fsdp_error *err);
+fsdp_status fsdp_staging_buffer_hold_stream(const fsdp_staging_buffer *buffer, fsdp_error *err);
 
-void fsdp_staging_buffer_free(fsdp_staging_buffer *stash);
+void fsdp_staging_buffer_free(fsdp_staging_buffer *buffer);
 
 #endif

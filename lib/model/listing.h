@@ -1,4 +1,5 @@
-/* What lies under a root, by its names there; and whether that may be used now. */
+/* Listing the parameters and units under a module, and checking that none is in a forward or
+ * backward pass, or summoned. */
 #ifndef FSDP_MODEL_LISTING_H
 #define FSDP_MODEL_LISTING_H
 

@@ -1,4 +1,4 @@
-/* What this rank has of a parameter, and where. */
+/* Which elements of a parameter this rank holds under its unit's sharding, and where in memory. */
 #include "model/model.h"
 
 uint64_t fsdp_unit_slice_size(const fsdp_module *unit)

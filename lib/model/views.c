@@ -182,7 +182,7 @@ fsdp_node *fsdp_make_model(fsdp_state *state, fsdp_module *root)
 }
 
 /* Puts a node into the local tree that is in the other one already. */
-static void share(fsdp_state *state, fsdp_node *dict, const char *key, fsdp_node *node)
+static void put_shared(fsdp_state *state, fsdp_node *dict, const char *key, fsdp_node *node)
 {
     if (node)
         node->marked = false;
@@ -245,8 +245,8 @@ void fsdp_add_param_state(fsdp_state *state, fsdp_node *optimizer, fsdp_param *p
     if (name && fsdp_node_tensor(node))
         fsdp_mark_role(state, node, FSDP_ROLE_OPTIMIZER);
     if (name)
-        share(state, entry_for(state, v->local_slots, name), key,
-              fsdp_put(state, entry_for(state, v->slots, name), key, node));
+        put_shared(state, entry_for(state, v->local_slots, name), key,
+                   fsdp_put(state, entry_for(state, v->slots, name), key, node));
 }
 
 void fsdp_add_slot(fsdp_state *state, fsdp_node *optimizer, fsdp_param *param, const char *slot,
@@ -316,7 +316,7 @@ fsdp_node *fsdp_add_param_group(fsdp_state *state, fsdp_node *optimizer, fsdp_pa
             append_name(state, names, item->name);
     /* An empty list would be a value that a load must find. */
     if (v->groups->items.count == 0)
-        share(state, v->base.local, "param_groups",
-              fsdp_put(state, optimizer, "param_groups", v->groups));
+        put_shared(state, v->base.local, "param_groups",
+                   fsdp_put(state, optimizer, "param_groups", v->groups));
     return fsdp_append(state, v->groups, group);
 }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The stretch of the flattened tensor that a piece touches. Spans are sorted by `begin`. */
+/* The range of the flattened tensor that a piece touches. Spans are sorted by `begin`. */
 struct fsdp_span {
     uint64_t begin, end;
     uint64_t reach; /* the largest `end` so far */

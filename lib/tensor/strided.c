@@ -34,8 +34,8 @@ static void copy_runs(char *to, const char *from, const fsdp_strided_copy *g, si
     }
 }
 
-static fsdp_status gather_halves(char *to, fsdp_strided_copy *g, uint64_t from, size_t dim,
-                                 fsdp_error *err)
+static fsdp_status copy_halves(char *to, fsdp_strided_copy *g, uint64_t from, size_t dim,
+                               fsdp_error *err)
 {
     uint64_t extent = g->extent[dim], half = extent / 2;
     fsdp_status st;
@@ -50,32 +50,31 @@ static fsdp_status gather_halves(char *to, fsdp_strided_copy *g, uint64_t from, 
     return st;
 }
 
-fsdp_status fsdp_strided_copy_run(void *to, fsdp_strided_copy *gather, uint64_t from,
-                                  fsdp_error *err)
+fsdp_status fsdp_strided_copy_run(void *to, fsdp_strided_copy *copy, uint64_t from, fsdp_error *err)
 {
-    uint64_t span = gather->element_size, wanted = gather->element_size, widest_stride = 0;
-    size_t run_size, run_dim = contiguous_from(&run_size, gather), widest = 0;
+    uint64_t span = copy->element_size, wanted = copy->element_size, widest_stride = 0;
+    size_t run_size, run_dim = contiguous_from(&run_size, copy), widest = 0;
     fsdp_status st;
     char *staged;
 
     if (run_dim == 0)
-        return gather->read(gather->context, from, run_size, to, err);
-    for (size_t d = 0; d < gather->ndim; d++) {
-        span += (gather->extent[d] - 1) * gather->from_strides[d];
-        wanted *= gather->extent[d];
-        if (gather->extent[d] > 1 && gather->from_strides[d] > widest_stride) {
-            widest_stride = gather->from_strides[d];
+        return copy->read(copy->context, from, run_size, to, err);
+    for (size_t d = 0; d < copy->ndim; d++) {
+        span += (copy->extent[d] - 1) * copy->from_strides[d];
+        wanted *= copy->extent[d];
+        if (copy->extent[d] > 1 && copy->from_strides[d] > widest_stride) {
+            widest_stride = copy->from_strides[d];
             widest = d;
         }
     }
     if (span > FSDP_STAGING_SIZE || (span / 4 > wanted && widest_stride > CHEAP_GAP))
-        return gather_halves(to, gather, from, widest, err);
+        return copy_halves(to, copy, from, widest, err);
 
-    staged = fsdp_buf_reuse(gather->staging, span);
+    staged = fsdp_buf_reuse(copy->staging, span);
     if (!staged)
         return fsdp_fail_memory(err);
-    st = gather->read(gather->context, from, span, staged, err);
+    st = copy->read(copy->context, from, span, staged, err);
     if (st == FSDP_OK)
-        copy_runs(to, staged, gather, 0, run_dim, run_size);
+        copy_runs(to, staged, copy, 0, run_dim, run_size);
     return st;
 }

@@ -4,7 +4,7 @@
 
 #include "tensor/box.h"
 
-/* The most that a gather keeps in its staging buffer. */
+/* The most that a copy keeps in its staging buffer. */
 #define FSDP_STAGING_SIZE FSDP_MIB
 
 typedef struct fsdp_strided_copy {
@@ -20,7 +20,7 @@ typedef struct fsdp_strided_copy {
 
 /* Copies the array that starts at byte `from` of the storage. What is contiguous on both sides is
  * read in place. Row-major storage is read in ascending order, and no byte of it twice. */
-fsdp_status fsdp_strided_copy_run(void *to, fsdp_strided_copy *gather, uint64_t from,
+fsdp_status fsdp_strided_copy_run(void *to, fsdp_strided_copy *copy, uint64_t from,
                                   fsdp_error *err);
 
 #endif

@@ -1,4 +1,5 @@
-/* A catalog is all that is known of a checkpoint short of its tensors' bytes. */
+/* A catalog is a checkpoint's metadata: its tree, its tensors and an index of their names. It has
+ * everything but the tensors' bytes. */
 #ifndef FSDP_TREE_CATALOG_H
 #define FSDP_TREE_CATALOG_H
 

@@ -1,4 +1,4 @@
-/* Which ranks of a save had an entry, and which part of it each held. */
+/* The record of which ranks of a save had an entry, and which part of it each held. */
 #ifndef FSDP_TREE_HOLDERS_H
 #define FSDP_TREE_HOLDERS_H
 

@@ -1,3 +1,4 @@
+/* The names of the three kinds of state dict: full, sharded and local. */
 #include "util/error.h"
 
 #include <string.h>

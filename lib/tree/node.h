@@ -1,4 +1,5 @@
-/* The tree's nodes. They live in an arena; a constructor returns NULL if memory runs out. */
+/* The nodes of a state dict's tree: containers, values and tensors. They live in an arena; a
+ * constructor returns NULL if memory runs out. */
 #ifndef FSDP_TREE_NODE_H
 #define FSDP_TREE_NODE_H
 

@@ -216,8 +216,8 @@ static void put_stray(renamer *r, fsdp_node *dict, text name, fsdp_node *node)
 }
 
 /* Adds a child to its container, under its old key if that still fits, or to the strays. */
-static void settle(renamer *r, fsdp_node *kept, const place *at, fsdp_node *key, text part,
-                   stray child)
+static void put_entry(renamer *r, fsdp_node *kept, const place *at, fsdp_node *key, text part,
+                      stray child)
 {
     if (starts_with(child.name, at->after)) {
         text new_part = from(child.name, at->after.size);
@@ -265,15 +265,15 @@ static void add_container(renamer *r, fsdp_node *kept, const place *at, fsdp_nod
     inner.after = map_container(r, inner.before);
     node = rebuild(r, node, inner);
     if (node && inner.after.size > 0 && !equal(inner.after, at->after)) {
-        settle(r, kept, at, key, part, (stray){{inner.after.data, inner.after.size - 1}, node});
+        put_entry(r, kept, at, key, part, (stray){{inner.after.data, inner.after.size - 1}, node});
     } else if (node && node->type == FSDP_NODE_PER_RANK) {
         fsdp_error_set(&r->failure, FSDP_ERR_ARGUMENT,
                        "the per-rank entry '%s' would be left without a name", part.data);
     } else { /* its own key is gone, and its children take its place */
         for (size_t i = 0; node && i < node->items.count; i++) {
             part = part_of(r, node, i);
-            settle(r, kept, at, key_of(r, node, i), part,
-                   (stray){join(r, inner.after, part), node->items.values[i]});
+            put_entry(r, kept, at, key_of(r, node, i), part,
+                      (stray){join(r, inner.after, part), node->items.values[i]});
         }
     }
 }
@@ -287,7 +287,7 @@ static void add_leaf(renamer *r, fsdp_node *kept, const place *at, fsdp_node *ke
     if (at->optimizer && fsdp_node_is_sequence(node) &&
         (is_word(part, "params") || is_word(part, "param_names")))
         node = map_parameters(r, at->optimizer, node);
-    settle(r, kept, at, key, part, (stray){after, node});
+    put_entry(r, kept, at, key, part, (stray){after, node});
 }
 
 /* The children that stay, as a dict. */

@@ -1,4 +1,5 @@
-/* What an entry is for, where the trainer has not said. */
+/* Telling an entry's role, such as buffer or RNG state, from its name and form, where the trainer
+ * has not said. */
 #ifndef FSDP_TREE_ROLE_H
 #define FSDP_TREE_ROLE_H
 

@@ -16,7 +16,7 @@ typedef struct {
     fsdp_buf name, clean_name;
 
     /* What lies under the selected name. */
-    fsdp_node *gathered;
+    fsdp_node *found;
     fsdp_node *only; /* the one container that all of it came from, if so */
     bool names_a_leaf;
     bool ambiguous;
@@ -42,21 +42,21 @@ static fsdp_node *key_of(selection *s, const fsdp_node *container, size_t index)
                                  : fsdp_node_new_int(s->arena, FSDP_NODE_INT, (int64_t)index);
 }
 
-static void gather(selection *s, fsdp_node *key, fsdp_node *value)
+static void take(selection *s, fsdp_node *key, fsdp_node *value)
 {
     s->only = NULL;
-    if (key && fsdp_dict_get(s->gathered, key))
+    if (key && fsdp_dict_get(s->found, key))
         s->ambiguous = true;
-    else if (!fsdp_node_add(s->arena, s->gathered, key, value))
+    else if (!fsdp_node_add(s->arena, s->found, key, value))
         s->out_of_memory = true;
 }
 
-static void gather_children(selection *s, fsdp_node *container)
+static void take_children(selection *s, fsdp_node *container)
 {
-    bool is_first = s->gathered->items.count == 0;
+    bool is_first = s->found->items.count == 0;
 
     for (size_t i = 0; i < container->items.count; i++)
-        gather(s, key_of(s, container, i), container->items.values[i]);
+        take(s, key_of(s, container, i), container->items.values[i]);
     s->only = is_first ? container : NULL;
 }
 
@@ -91,18 +91,18 @@ static void find(selection *s, const fsdp_node *container, const char *wanted, s
         is_wanted = part.size == size && memcmp(key, wanted, size) == 0;
         leads_there = is_prefix(key, part.size, wanted, size);
         if ((is_wanted || leads_there) && hides_names(child))
-            gather(s, key_of(s, container, i), child);
+            take(s, key_of(s, container, i), child);
         else if (is_wanted && enterable)
-            gather_children(s, child);
+            take_children(s, child);
         else if (is_wanted)
             s->names_a_leaf = true;
         else if (leads_there && enterable)
             find(s, child, wanted + part.size + 1, size - part.size - 1);
         else if (is_prefix(wanted, size, key, part.size))
-            gather(s,
-                   fsdp_node_new_text(s->arena, FSDP_NODE_STRING, key + size + 1,
-                                      part.size - size - 1),
-                   child);
+            take(s,
+                 fsdp_node_new_text(s->arena, FSDP_NODE_STRING, key + size + 1,
+                                    part.size - size - 1),
+                 child);
     }
     fsdp_buf_free(&part);
 }
@@ -123,24 +123,24 @@ static fsdp_status select_subtree(fsdp_node **root, selection *s, fsdp_error *er
 {
     const char *wanted = s->options->select;
 
-    s->gathered = fsdp_node_new(s->arena, FSDP_NODE_DICT);
-    if (s->gathered)
+    s->found = fsdp_node_new(s->arena, FSDP_NODE_DICT);
+    if (s->found)
         find(s, *root, wanted, strlen(wanted) - fsdp_ends_with(wanted, "."));
-    if (!s->gathered || s->out_of_memory)
+    if (!s->found || s->out_of_memory)
         return fsdp_fail_memory(err);
     if (s->ambiguous)
         return fsdp_fail(
             err, FSDP_ERR_ARGUMENT,
             "two entries under '%s' have the same name; use an include pattern instead", wanted);
-    if (s->gathered->items.count == 0 && s->names_a_leaf)
+    if (s->found->items.count == 0 && s->names_a_leaf)
         return fsdp_fail(err, FSDP_ERR_NOT_FOUND,
                          "'%s' is one entry, not a subtree; use an include pattern to pick it",
                          wanted);
-    if (s->gathered->items.count == 0)
+    if (s->found->items.count == 0)
         return fsdp_fail(err, FSDP_ERR_NOT_FOUND,
                          "there is nothing under '%s'; the top level has %s", wanted,
                          hint(s, *root));
-    *root = s->only ? s->only : s->gathered;
+    *root = s->only ? s->only : s->found;
     return FSDP_OK;
 }
 

@@ -1,4 +1,4 @@
-/* Reports in messages between ranks. */
+/* A report as bytes, for sending to another rank. */
 #ifndef FSDP_TREE_SERIALIZE_REPORT_H
 #define FSDP_TREE_SERIALIZE_REPORT_H
 

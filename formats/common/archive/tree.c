@@ -24,8 +24,8 @@ typedef struct {
     const fsdp_archive *archive;
     uint64_t budget;
     int depth;
-    size_t name_size;             /* about that of the node in hand */
-    fsdp_tensor_storage **stores; /* by zip entry */
+    size_t name_size;               /* about that of the node in hand */
+    fsdp_tensor_storage **storages; /* by zip entry */
     fsdp_buf bytes;
 } converter;
 
@@ -138,7 +138,7 @@ static fsdp_status convert_opaque(fsdp_node **out, converter *c, fsdp_py *py, fs
 
 static fsdp_status make_piece(fsdp_piece *out, converter *c, const fsdp_view *view, fsdp_error *err)
 {
-    fsdp_tensor_storage **store = &c->stores[view->entry.number];
+    fsdp_tensor_storage **store = &c->storages[view->entry.number];
     fsdp_status st = spend(c, sizeof(fsdp_tensor) + sizeof *view, err);
 
     if (st != FSDP_OK)
@@ -395,10 +395,10 @@ fsdp_status fsdp_torch_to_tree(fsdp_node **out, const fsdp_torch_tree *tree,
                        spare + MAX_EXPANSION * archive->pickle.size + 2 * archive->zip.range->size};
     fsdp_status st;
 
-    c.stores = calloc(archive->zip.names.count + 1, sizeof(fsdp_tensor_storage *));
-    st = c.stores ? convert(out, &c, archive->pickle.root, err) : fsdp_fail_memory(err);
+    c.storages = calloc(archive->zip.names.count + 1, sizeof(fsdp_tensor_storage *));
+    st = c.storages ? convert(out, &c, archive->pickle.root, err) : fsdp_fail_memory(err);
     *expansion += spare - fsdp_min(spare, c.budget);
-    free(c.stores);
+    free(c.storages);
     fsdp_buf_free(&c.bytes);
     return st;
 }

@@ -1,4 +1,5 @@
-/* An archive's contents as a tree. */
+/* Turning the unpickled contents of a torch.save archive into a tree of dicts, values and tensors.
+ */
 #ifndef FSDP_FORMATS_COMMON_ARCHIVE_TREE_H
 #define FSDP_FORMATS_COMMON_ARCHIVE_TREE_H
 
@@ -7,7 +8,7 @@
 #include "formats/common/archive/distributed.h"
 
 typedef struct fsdp_torch_tree {
-    fsdp_source *source;   /* which gets the stores */
+    fsdp_source *source;   /* which gets the storages */
     fsdp_arena *arena;     /* for the nodes and tensors */
     int depth;             /* how many containers the result will be put inside */
     fsdp_job_facts *facts; /* if NULL, a distributed tensor is unreadable */

@@ -1,4 +1,5 @@
-/* Deciding what each place of a joined tree is. */
+/* The last step of joining the ranks' files: decides, for each name, whether the ranks had shards
+ * of one tensor, equal copies, or copies that differ. */
 #include "formats/common/join/join.h"
 #include "formats/common/join/place.h"
 #include "formats/common/notes.h"

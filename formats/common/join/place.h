@@ -1,4 +1,4 @@
-/* One path of a joined tree, with what the ranks so far had there. */
+/* One path in the tree that is being joined, with what each rank read so far had under it. */
 #ifndef FSDP_FORMATS_COMMON_JOIN_PLACE_H
 #define FSDP_FORMATS_COMMON_JOIN_PLACE_H
 

@@ -105,7 +105,7 @@ static fsdp_status compare_bytes(bool *out, fsdp_source *source, const fsdp_piec
     return st;
 }
 
-/* Whether the two take the same elements of their stores. */
+/* Whether the two take the same elements of their storages. */
 static bool same_view(const fsdp_piece *a, const fsdp_piece *b)
 {
     const fsdp_view *x = a->view, *y = b->view;

@@ -1,5 +1,5 @@
-/* The pieces of tensors, as views of stores. A tensor's `stored` has one for each of its layout's.
- */
+/* Where a tensor's pieces lie in a file of PyTorch's: each is a view of a storage. A tensor's
+ * `stored` is an array of these, in the order of its layout. */
 #ifndef FSDP_FORMATS_COMMON_SOURCE_PIECES_H
 #define FSDP_FORMATS_COMMON_SOURCE_PIECES_H
 
@@ -55,7 +55,7 @@ fsdp_status fsdp_piece_give(fsdp_tensor *tensor, fsdp_arena *arena, const fsdp_b
 fsdp_status fsdp_pieces_slice(fsdp_tensor *member, fsdp_arena *arena, const fsdp_tensor *flat,
                               uint64_t first, fsdp_error *err);
 
-/* Makes one tensor of those in the tree that are the same views of the same stores. */
+/* Makes one tensor of those in the tree that are the same views of the same storages. */
 fsdp_status fsdp_pieces_tie(fsdp_node *root, fsdp_error *err);
 
 #endif

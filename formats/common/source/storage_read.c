@@ -223,7 +223,7 @@ static fsdp_status sum_request(uint32_t *out, open_piece *piece, const fsdp_requ
     return st;
 }
 
-static fsdp_status account(open_piece *piece, const fsdp_request *request, fsdp_error *err)
+static fsdp_status add_to_crc(open_piece *piece, const fsdp_request *request, fsdp_error *err)
 {
     tensor_reader *r = request->reader;
     uint32_t crc = 0;
@@ -265,5 +265,5 @@ fsdp_status fsdp_storages_read(fsdp_source *source, fsdp_request *request, fsdp_
     if (st == FSDP_OK)
         st = fsdp_view_read(request->data, &piece->view, &piece->range, request->offset,
                             request->size, workspace->state, err);
-    return st == FSDP_OK ? account(piece, request, err) : st;
+    return st == FSDP_OK ? add_to_crc(piece, request, err) : st;
 }

@@ -1,4 +1,5 @@
-/* The source functions that read pieces out of stores. */
+/* Reading pieces out of storages, and checking their CRCs: begin(), read() and end() of the source
+ * in storages.h. */
 #ifndef FSDP_FORMATS_COMMON_SOURCE_STORAGE_READ_H
 #define FSDP_FORMATS_COMMON_SOURCE_STORAGE_READ_H
 

@@ -11,12 +11,12 @@
 
 typedef struct {
     uint64_t size;
-    fsdp_tensor_storage *stores;
+    fsdp_tensor_storage *storages;
 } data_file;
 
 typedef struct {
     fsdp_buf files;
-    fsdp_buf passes; /* of the stores that are checked on their own */
+    fsdp_buf passes; /* of the storages that are checked on their own */
     bool is_selection;
     uint64_t expansion;
     pthread_mutex_t locks[LOCK_COUNT]; /* held during a store's pass, and shared out by address */
@@ -58,11 +58,11 @@ fsdp_tensor_storage *fsdp_tensor_storage_new(fsdp_source *source, const fsdp_ext
 
     if (!store)
         return NULL;
-    *store =
-        (fsdp_tensor_storage){.archive = *archive, .next = f->stores, .is_located = entry != NULL};
+    *store = (fsdp_tensor_storage){
+        .archive = *archive, .next = f->storages, .is_located = entry != NULL};
     if (entry)
         store->entry = *entry;
-    f->stores = store;
+    f->storages = store;
     return store;
 }
 
@@ -138,12 +138,13 @@ static fsdp_status make_pass(fsdp_source *source, size_t index, fsdp_error *err)
 }
 
 /* Those that no tensor is read from. */
-static fsdp_status check_other_stores(fsdp_source *source, size_t file, fsdp_error *err)
+static fsdp_status check_other_storages(fsdp_source *source, size_t file, fsdp_error *err)
 {
     fsdp_buf staging = {0};
     fsdp_status st = FSDP_OK;
 
-    for (fsdp_tensor_storage *s = file_of(source, file)->stores; st == FSDP_OK && s; s = s->next) {
+    for (fsdp_tensor_storage *s = file_of(source, file)->storages; st == FSDP_OK && s;
+         s = s->next) {
         if (!s->entry.has_crc || s->used > 0)
             continue;
         st = check_located(source, s, &staging, err);
@@ -165,11 +166,11 @@ static fsdp_status check_file(fsdp_source *source, size_t file, bool thorough, f
                             size, f->size);
     if (st != FSDP_OK || !thorough || ((const state *)source->state)->is_selection)
         return st;
-    return check_other_stores(source, file, err);
+    return check_other_storages(source, file, err);
 }
 
-/* Lists the stores whose CRC cannot be summed up from a piece's reads. One that there is no memory
- * for is left to read(). */
+/* Lists the storages whose CRC cannot be summed up from a piece's reads. One that there is no
+ * memory for is left to read(). */
 static void list_passes(fsdp_source *source, const fsdp_tensor *tensor)
 {
     fsdp_buf *passes = &((state *)source->state)->passes;
@@ -195,7 +196,8 @@ static void settle(fsdp_source *source, bool is_selection)
     s->is_selection = is_selection;
     s->passes.size = source->pass_count = 0;
     for (size_t i = 0; i < s->files.size / sizeof(data_file); i++) {
-        for (fsdp_tensor_storage *store = file_of(source, i)->stores; store; store = store->next) {
+        for (fsdp_tensor_storage *store = file_of(source, i)->storages; store;
+             store = store->next) {
             store->used = 0;
             store->has_pass = false;
         }
@@ -221,7 +223,7 @@ static void release(fsdp_source *source)
     for (size_t i = 0; i < LOCK_COUNT; i++)
         pthread_mutex_destroy(&s->locks[i]);
     for (size_t i = 0; i < s->files.size / sizeof(data_file); i++)
-        for (fsdp_tensor_storage *store = file_of(source, i)->stores; store; store = store->next)
+        for (fsdp_tensor_storage *store = file_of(source, i)->storages; store; store = store->next)
             free(store->contents);
     fsdp_buf_free(&s->files);
     fsdp_buf_free(&s->passes);

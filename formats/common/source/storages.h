@@ -1,6 +1,6 @@
-/* The source of every format that PyTorch and its tools write. A store is a stretch of a file with
- * one checksum at most: a zip entry, a legacy storage, or a tensor in a safetensors file. Pieces
- * are views of stores (see pieces.h). */
+/* The source of every format that PyTorch and its tools write. A storage is a byte range of a file
+ * with one checksum at most: a zip entry, a legacy storage, or a tensor in a safetensors file.
+ * Pieces are views of storages (see pieces.h). */
 #ifndef FSDP_FORMATS_COMMON_SOURCE_STORAGES_H
 #define FSDP_FORMATS_COMMON_SOURCE_STORAGES_H
 
@@ -29,7 +29,8 @@ typedef struct fsdp_tensor_storage {
 fsdp_status fsdp_storages_init(fsdp_source *source, fsdp_error *err);
 bool fsdp_has_storages(const fsdp_source *source);
 
-/* A tally for the source's pickles, from 0: how far they have grown beyond their own allowances. */
+/* A counter for the source's pickles, from 0: how far they have grown beyond their own allowances.
+ */
 uint64_t *fsdp_storages_expansion(fsdp_source *source);
 
 /* `name` is relative to the source's path; "" is that path itself. */

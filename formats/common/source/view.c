@@ -40,23 +40,23 @@ static fsdp_status read_strided(char *data, const fsdp_view *view, fsdp_range *r
     size_t element_size = fsdp_dtype_size(view->dtype);
     fsdp_box whole = fsdp_box_make(view->ndim, NULL, view->shape), parts[FSDP_MAX_RANGE_BOXES];
     size_t count = fsdp_box_split_range(parts, &whole, offset / element_size, size / element_size);
-    fsdp_strided_copy gather = {.ndim = view->ndim,
-                                .element_size = element_size,
-                                .read = read_range,
-                                .context = range,
-                                .staging = staging};
+    fsdp_strided_copy copy = {.ndim = view->ndim,
+                              .element_size = element_size,
+                              .read = read_range,
+                              .context = range,
+                              .staging = staging};
     fsdp_status st = FSDP_OK;
 
     for (size_t i = 0; st == FSDP_OK && i < count; i++) {
         uint64_t from = view->entry.offset + view->start;
 
         for (size_t d = 0; d < view->ndim; d++) {
-            gather.extent[d] = parts[i].extent[d];
-            gather.from_strides[d] = view->strides[d];
+            copy.extent[d] = parts[i].extent[d];
+            copy.from_strides[d] = view->strides[d];
             from += parts[i].offset[d] * view->strides[d];
         }
-        fsdp_box_strides(gather.to_strides, &parts[i], element_size);
-        st = fsdp_strided_copy_run(data, &gather, from, err);
+        fsdp_box_strides(copy.to_strides, &parts[i], element_size);
+        st = fsdp_strided_copy_run(data, &copy, from, err);
         data += fsdp_box_volume(&parts[i]) * element_size;
     }
     return st;

@@ -17,7 +17,7 @@ typedef struct fsdp_view {
 
 bool fsdp_view_is_row_major(const fsdp_view *view);
 
-/* Whether its row-major bytes are a stretch of the entry, as they are. */
+/* Whether its row-major bytes are one range of the entry, as they are. */
 bool fsdp_view_is_plain(const fsdp_view *view);
 
 /* Whether its shape is the box's extent. */

@@ -7,8 +7,8 @@
  *  - A function that can fail returns a status and fills the fsdp_error passed last, if not NULL.
  *  - A struct that you fill starts with `size`: write `= {.size = sizeof options}`. Zero is every
  *    field's default, and a NULL pointer to options means all defaults.
- *  - A struct that the library fills is only ever lent to you. Both kinds grow at the end, and
- *    enumerations gain members.
+ *  - A struct that the library fills is only ever lent to you. A later release may add fields at
+ *    the end of both kinds, and members to an enumeration.
  *  - One thread at a time may use a handle. The library never prints, exits or aborts. */
 #ifndef FSDP_FSDP_H
 #define FSDP_FSDP_H
