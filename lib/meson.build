@@ -1,4 +1,4 @@
-library_sources = files('../formats/common/unflatten/members.c')
+library_sources = []
 subdir('util')
 subdir('tensor')
 subdir('tree')

@@ -26,6 +26,7 @@ format_sources += files(
   'unflatten/fairscale.c',
   'unflatten/flat.c',
   'unflatten/layout_file.c',
+  'unflatten/members.c',
   'zip/range.c',
   'zip/zip.c',
   'zip/zip_write.c',

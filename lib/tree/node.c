@@ -209,6 +209,12 @@ bool fsdp_node_add(fsdp_arena *arena, fsdp_node *container, fsdp_node *key, fsdp
     return true;
 }
 
+bool fsdp_dict_add(fsdp_arena *arena, fsdp_node *dict, const char *key, fsdp_node *value)
+{
+    return fsdp_node_add(arena, dict, fsdp_node_new_text(arena, FSDP_NODE_STRING, key, strlen(key)),
+                         value);
+}
+
 bool fsdp_dict_position(size_t *out, const fsdp_node *dict, const fsdp_node *key)
 {
     uint32_t slot = dict->items.count > 0 ? *slot_for(dict, key) : 0;

@@ -72,6 +72,9 @@ fsdp_node *fsdp_node_copy(fsdp_arena *arena, const fsdp_node *node);
  * or has run out: that is, for a NULL container, value or needed key. */
 bool fsdp_node_add(fsdp_arena *arena, fsdp_node *container, fsdp_node *key, fsdp_node *value);
 
+/* The same, under a string key. */
+bool fsdp_dict_add(fsdp_arena *arena, fsdp_node *dict, const char *key, fsdp_node *value);
+
 /* The position of `key` in the dict, in constant time. */
 bool fsdp_dict_position(size_t *out, const fsdp_node *dict, const fsdp_node *key);
 fsdp_node *fsdp_dict_get(const fsdp_node *dict, const fsdp_node *key);

@@ -423,8 +423,7 @@ static fsdp_status wrap(fsdp_node **node, fsdp_arena *arena, fsdp_error *err)
     const char *name = (*node)->type == FSDP_NODE_TENSOR ? "tensor" : "value";
     fsdp_node *dict = fsdp_node_new(arena, FSDP_NODE_DICT);
 
-    if (!fsdp_node_add(arena, dict, fsdp_node_new_text(arena, FSDP_NODE_STRING, name, strlen(name)),
-                       *node))
+    if (!fsdp_dict_add(arena, dict, name, *node))
         return fsdp_fail_memory(err);
     *node = dict;
     return FSDP_OK;

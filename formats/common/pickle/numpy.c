@@ -1,6 +1,7 @@
 #include "formats/common/pickle/numpy.h"
 
 #include "tensor/dtype.h"
+#include "util/utf8.h"
 
 #include <string.h>
 
@@ -84,17 +85,12 @@ static bool utf32_to_utf8(fsdp_buf *text)
     size_t size = 0;
 
     for (size_t at = 0; at < text->size; at += sizeof(uint32_t)) {
-        static const unsigned leads[] = {0x00, 0xc0, 0xe0, 0xf0};
         uint32_t code;
-        int more;
 
         memcpy(&code, text->data + at, sizeof code);
         if (code > 0x10ffff)
             return false;
-        more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-        text->data[size++] = (char)(leads[more] | code >> 6 * more);
-        while (more-- > 0)
-            text->data[size++] = (char)(0x80 | (code >> 6 * more & 0x3f));
+        size += fsdp_utf8_encode(text->data + size, code);
     }
     text->size = size;
     return true;
