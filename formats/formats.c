@@ -9,8 +9,3 @@ const fsdp_format *const fsdp_formats[] = {
     &fsdp_safetensors_format,
     NULL,
 };
-
-bool fsdp_owns_directory(const fsdp_format *format)
-{
-    return format == &fsdp_hdf5_format || format == &fsdp_dcp_format;
-}

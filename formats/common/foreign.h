@@ -2,10 +2,7 @@
 #ifndef FSDP_FORMATS_COMMON_FOREIGN_H
 #define FSDP_FORMATS_COMMON_FOREIGN_H
 
-#include "copy/format.h"
-
-/* What it seems to be and what is missing, to follow "seems to be"; or NULL. */
-const char *fsdp_guess_foreign(const fsdp_probe *probe);
+#include "formats/formats.h"
 
 /* Whether it is another trainer's directory, though its files may be named like those of ranks. */
 bool fsdp_is_other_trainers(const fsdp_probe *probe);

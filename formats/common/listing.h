@@ -11,7 +11,7 @@ typedef struct fsdp_listed_file {
     uint64_t stamp;
 } fsdp_listed_file;
 
-/* Tells one version of a file from another by its size and last bytes. 0 if it is absent. */
+/* fsdp_files_sample(), with the file named in an error. A Git LFS pointer is refused. */
 fsdp_status fsdp_listing_stamp(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err);
 
 /* A file that is absent is listed too; reading it will say so. */
@@ -23,7 +23,7 @@ fsdp_status fsdp_listing_of_one(fsdp_buf *out, const fsdp_probe *probe, fsdp_err
 /* False at the end. */
 bool fsdp_listing_next(fsdp_listed_file *out, fsdp_cursor *index);
 
-/* Adds the file to a source that has stores. Another stamp is FSDP_ERR_REPLACED. */
+/* Adds the file to a source that has storages. Another stamp is FSDP_ERR_REPLACED. */
 fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_listed_file *listed,
                               fsdp_error *err);
 

@@ -29,12 +29,11 @@ typedef enum {
 
 static bool metadata_is_torchs(const fsdp_probe *probe)
 {
-    fsdp_buf path = {0}, start = {0};
-    bool found = fsdp_os_read_part(&start, NULL, fsdp_path_join(&path, probe->path, METADATA), 0,
-                                   FSDP_PROBE_SIZE, NULL) == FSDP_OK &&
+    fsdp_buf start = {0};
+    bool found = fsdp_storage_read_part(&start, NULL, fsdp_path_in(probe->path, METADATA).text, 0,
+                                        FSDP_PROBE_SIZE, NULL) == FSDP_OK &&
                  memmem(start.data, start.size, "torch.distributed", strlen("torch.distributed"));
 
-    fsdp_buf_free(&path);
     fsdp_buf_free(&start);
     return found;
 }
@@ -66,28 +65,26 @@ static bool recognise(const fsdp_probe *probe)
 static fsdp_status add_metadata(fsdp_buf *out, const char *directory, const char *name,
                                 fsdp_error *err)
 {
-    fsdp_buf path = {0};
+    fsdp_path path = fsdp_path_in(directory, "%s", name);
     fsdp_status st;
     uint64_t start, size;
 
     fsdp_buf_sized(out, name, strlen(name) + 1);
     fsdp_buf_u64(out, 0);
     start = out->size;
-    fsdp_path_join(&path, directory, name);
-    st = path.failed || out->failed ? fsdp_fail_memory(err)
-                                    : fsdp_os_read_file(out, path.data, FSDP_MAX_INDEX_SIZE, err);
+    st = out->failed ? fsdp_fail_memory(err)
+                     : fsdp_storage_read(out, path.text, FSDP_MAX_INDEX_SIZE, err);
     size = out->size - start;
     if (st == FSDP_OK) {
         memcpy(out->data + start - sizeof size, &size, sizeof size);
-        st = fsdp_refuse_pointer(path.data, out->data + start, size, err);
+        st = fsdp_refuse_pointer(path.text, out->data + start, size, err);
     } else if (st == FSDP_ERR_NOT_FOUND) {
         st = fsdp_damaged(
             err,
             "%s is missing, and DCP's data files mean nothing without it; the save never "
             "finished, or a copy left hidden files behind",
-            path.data);
+            path.text);
     }
-    fsdp_buf_free(&path);
     return st;
 }
 
@@ -148,7 +145,7 @@ static void list_left_out(fsdp_buf *out, const char *const *names, size_t count)
 
 static fsdp_status index_accelerate(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
-    fsdp_buf list = {0}, name = {0};
+    fsdp_buf list = {0};
     fsdp_status st = fsdp_probe_match(&list, probe, "*", err);
     const char **names = (const char **)list.data;
     size_t count = list.size / sizeof *names;
@@ -157,13 +154,11 @@ static fsdp_status index_accelerate(fsdp_buf *out, const fsdp_probe *probe, fsdp
     for (size_t i = count; st == FSDP_OK && i-- > 0;) { /* backwards, for the model to be first */
         if (!is_accelerates(names[i]))
             continue;
-        fsdp_path_join(&name, names[i], METADATA);
-        st = name.failed ? fsdp_fail_memory(err) : add_metadata(out, probe->path, name.data, err);
+        st = add_metadata(out, probe->path, fsdp_path_in(names[i], METADATA).text, err);
         if (st == FSDP_ERR_DAMAGED) /* it is missing, and so listed as empty */
             st = FSDP_OK;
     }
     fsdp_buf_free(&list);
-    fsdp_buf_free(&name);
     return st;
 }
 
@@ -315,6 +310,8 @@ const fsdp_format fsdp_dcp_format = {
     .recognise = recognise,
     .read_index = read_index,
     .open = open_source,
+    .owns_directory = true,
+    .part_endings = (const char *const[]){".distcp", METADATA, NULL},
     .create = fsdp_dcp_create,
     .scheme = &fsdp_dcp_scheme,
     .check_output = fsdp_dcp_check_output,

@@ -29,22 +29,20 @@ static bool is_data_file(fsdp_save_id *id, const char *name)
     return digits > 0 && fsdp_save_id_parse(id, name + 2 + digits, "_0.", DATA_ENDING);
 }
 
-static fsdp_status read_marker_id(fsdp_save_id *id, const char *directory, fsdp_error *err)
+static fsdp_status read_marker_id(fsdp_save_id *id, const char *path, fsdp_error *err)
 {
-    fsdp_buf path = {0}, opening = {0}, start = {0};
+    fsdp_buf opening = {0}, start = {0};
     fsdp_status st;
 
     fsdp_dcp_print_opening(&opening);
-    fsdp_path_join(&path, directory, METADATA);
-    st = path.failed || opening.failed
+    st = opening.failed
              ? fsdp_fail_memory(err)
-             : fsdp_os_read_part(&start, NULL, path.data, 0, opening.size + FSDP_SAVE_ID_SIZE, err);
+             : fsdp_storage_read_part(&start, NULL, path, 0, opening.size + FSDP_SAVE_ID_SIZE, err);
     if (st == FSDP_OK &&
         (start.size <= opening.size || memcmp(start.data, opening.data, opening.size) != 0 ||
          !fsdp_save_id_parse(id, fsdp_buf_string(&start) + (start.failed ? 0 : opening.size), "",
                              "")))
-        st = fsdp_damaged(err, "%s was written by another program", path.data);
-    fsdp_buf_free(&path);
+        st = fsdp_damaged(err, "%s was written by another program", path);
     fsdp_buf_free(&opening);
     fsdp_buf_free(&start);
     return st;
@@ -63,7 +61,7 @@ fsdp_status fsdp_dcp_check_output(fsdp_report *report, const char *path, bool ov
     size_t foreign = 0;
     fsdp_save_id id;
 
-    fsdp_os_list(&names, path, NULL);
+    fsdp_storage_list(&names, path, NULL);
     for (const char *name = NULL; (name = fsdp_next_name(&names, name));)
         foreign += fsdp_ends_with(name, DATA_ENDING) && !is_data_file(&id, name);
     fsdp_buf_free(&names);
@@ -184,8 +182,8 @@ static fsdp_status plan(writer *w, fsdp_error *err)
     return st == FSDP_OK ? fsdp_packer_start(&w->packer, err) : st;
 }
 
-static fsdp_status seal(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
-                        const fsdp_buf *receipts, fsdp_error *err)
+static fsdp_status build_manifest(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
+                                  const fsdp_buf *shard_infos, fsdp_error *err)
 {
     const writer *w = (const writer *)sink;
 
@@ -209,7 +207,7 @@ fsdp_status fsdp_dcp_create(fsdp_sink **out, const fsdp_target *target, fsdp_err
     static const fsdp_sink_ops ops = {.describe = fsdp_packer_describe,
                                       .write = fsdp_packer_write,
                                       .finish = fsdp_packer_finish,
-                                      .seal = seal,
+                                      .build_manifest = build_manifest,
                                       .release = release};
     writer *w = calloc(1, sizeof *w);
 

@@ -108,10 +108,13 @@ static fsdp_status visit_chunks(bool *ok, pass *p, const dataset *d, hid_t id, f
 
 static fsdp_status plain_offset(uint64_t *out, const pass *p, const dataset *d, fsdp_error *err)
 {
+    bool is_plain = d->bytes > 0 && d->piece->codec == FSDP_H5_PLAIN;
     fsdp_h5_block first = {0};
     fsdp_status st = FSDP_OK;
 
-    if (d->bytes > 0 && d->piece->codec == FSDP_H5_PLAIN)
+    if (is_plain && p->frame->writing)
+        first.offset = fsdp_h5_plain_offset(p->contents->table, d->piece);
+    else if (is_plain)
         st = fsdp_h5_blocks_read(&first, p->contents->table, d->piece, 0, 1, err);
     *out = first.offset;
     return st;

@@ -17,7 +17,7 @@ enum {
 
 static bool recognise(const fsdp_probe *probe)
 {
-    fsdp_buf path = {0}, start = {0};
+    fsdp_buf start = {0};
     fsdp_save_id id;
     bool ours;
 
@@ -27,61 +27,40 @@ static bool recognise(const fsdp_probe *probe)
         if (fsdp_h5_is_shard_name(&id, name) ||
             fsdp_save_id_parse(&id, name, MARKER_PREFIX, ".tmp"))
             return true;
-    ours = fsdp_os_read_part(&start, NULL, fsdp_path_join(&path, probe->path, FSDP_H5_MANIFEST), 0,
-                             FSDP_PROBE_SIZE, NULL) == FSDP_OK &&
+    ours = fsdp_storage_read_part(&start, NULL, fsdp_path_in(probe->path, FSDP_H5_MANIFEST).text, 0,
+                                  FSDP_PROBE_SIZE, NULL) == FSDP_OK &&
            fsdp_envelope_resembles(start.data, start.size);
-    fsdp_buf_free(&path);
     fsdp_buf_free(&start);
     return ours;
 }
 
 static fsdp_status read_directory_index(fsdp_buf *out, const char *directory, fsdp_error *err)
 {
-    fsdp_buf path = {0};
+    fsdp_path path = fsdp_path_in(directory, FSDP_H5_MANIFEST);
     fsdp_status st;
 
     fsdp_buf_uint(out, INDEX_OF_DIRECTORY, 1);
-    fsdp_path_join(&path, directory, FSDP_H5_MANIFEST);
-    st = path.failed ? fsdp_fail_memory(err)
-                     : fsdp_os_read_file(out, path.data, FSDP_MAX_INDEX_SIZE, err);
+    st = fsdp_storage_read(out, path.text, FSDP_MAX_INDEX_SIZE, err);
     if (st == FSDP_ERR_NOT_FOUND)
         st = fsdp_damaged(err,
                           "%s is missing: the save is still running or never finished, or the "
                           "file was lost",
-                          path.data);
-    fsdp_buf_free(&path);
+                          path.text);
     return st;
 }
 
 static fsdp_status only_a_part(const char *path, const char *what, fsdp_error *err)
 {
-    fsdp_buf parent = {0};
-
-    fsdp_error_set(err, FSDP_ERR_ARGUMENT, "%s is %s of a checkpoint; give its directory, %s", path,
-                   what, fsdp_path_parent(&parent, path));
-    fsdp_buf_free(&parent);
-    return FSDP_ERR_ARGUMENT;
-}
-
-/* The probe and the manifest are separate reads, and a save may have come between them. */
-static fsdp_status check_not_replaced(const fsdp_probe *probe, fsdp_error *err)
-{
-    fsdp_buf now = {0};
-    fsdp_status st = fsdp_os_read_part(&now, NULL, probe->path, 0, FSDP_H5_HEADER_SIZE, err);
-
-    if (st == FSDP_OK &&
-        (now.size != FSDP_H5_HEADER_SIZE || memcmp(now.data, probe->contents.data, now.size) != 0))
-        st = fsdp_fail(err, FSDP_ERR_REPLACED, "%s was replaced while being read; try again",
-                       probe->path);
-    fsdp_buf_free(&now);
-    return st;
+    return fsdp_fail(err, FSDP_ERR_ARGUMENT, "%s is %s of a checkpoint; give its directory, %s",
+                     path, what, fsdp_path_above(path).text);
 }
 
 static fsdp_status read_file_index(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
     char start[FSDP_H5_HEADER_SIZE];
     fsdp_h5_header header;
-    uint64_t size, file_size;
+    fsdp_file_info file = {.version = probe->version};
+    uint64_t size;
     fsdp_status st;
 
     if (strcmp(fsdp_path_base(probe->path), FSDP_H5_MANIFEST) == 0)
@@ -102,13 +81,11 @@ static fsdp_status read_file_index(fsdp_buf *out, const fsdp_probe *probe, fsdp_
         return only_a_part(probe->path, "one shard", err);
     fsdp_buf_uint(out, INDEX_OF_FILE, 1);
     fsdp_buf_add(out, start, sizeof start);
-    st = fsdp_os_read_part(out, &file_size, probe->path, header.manifest_offset, size, err);
-    if (st == FSDP_OK)
-        st = check_not_replaced(probe, err);
-    if (st == FSDP_OK && file_size < header.record.data_end)
+    st = fsdp_storage_read_part(out, &file, probe->path, header.manifest_offset, size, err);
+    if (st == FSDP_OK && file.size < header.record.data_end)
         return fsdp_damaged(err,
                             "%s: the file is truncated: it has %" PRIu64 " bytes, not %" PRIu64,
-                            probe->path, file_size, header.record.size);
+                            probe->path, file.size, header.record.size);
     return st;
 }
 
@@ -248,12 +225,15 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
 static const fsdp_scheme scheme = {.marker = FSDP_H5_MANIFEST,
                                    .marker_prefix = MARKER_PREFIX,
                                    .is_data_file = fsdp_h5_is_shard_name,
-                                   .read_marker_id = fsdp_h5_committed_id};
+                                   .read_marker_id = fsdp_h5_manifest_id};
 
 const fsdp_format fsdp_hdf5_format = {.name = "hdf5",
                                       .recognise = recognise,
                                       .read_index = read_index,
                                       .open = open_source,
+                                      .owns_directory = true,
+                                      .is_native = true,
+                                      .keeps_keys = true,
                                       .create = fsdp_h5_create,
                                       .endings = (const char *const[]){".h5", ".hdf5", NULL},
                                       .scheme = &scheme,

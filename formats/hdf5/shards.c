@@ -16,21 +16,17 @@ struct fsdp_h5_shard {
     fsdp_h5_table table;
 };
 
-fsdp_status fsdp_h5_committed_id(fsdp_save_id *id, const char *directory, fsdp_error *err)
+fsdp_status fsdp_h5_manifest_id(fsdp_save_id *id, const char *path, fsdp_error *err)
 {
-    fsdp_buf path = {0}, text = {0};
-    fsdp_status st;
+    fsdp_buf text = {0};
+    fsdp_status st = fsdp_storage_read(&text, path, FSDP_MAX_INDEX_SIZE, err);
 
-    fsdp_path_join(&path, directory, FSDP_H5_MANIFEST);
-    st = path.failed ? fsdp_fail_memory(err)
-                     : fsdp_os_read_file(&text, path.data, FSDP_MAX_INDEX_SIZE, err);
     if (st == FSDP_OK && text.size > 0 && !fsdp_envelope_resembles(text.data, text.size))
         st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
                        "%s is another program's file, and is left alone; choose another directory",
-                       path.data);
+                       path);
     else if (st == FSDP_OK)
         st = fsdp_envelope_id(id, text.data, text.size, err);
-    fsdp_buf_free(&path);
     fsdp_buf_free(&text);
     return st;
 }
@@ -67,8 +63,7 @@ void fsdp_h5_shards_release(fsdp_source *source)
 
     for (size_t i = 0; i < r->shard_count; i++) {
         pthread_mutex_destroy(&r->shards[i].lock);
-        fsdp_buf_free(&r->shards[i].table.pieces);
-        fsdp_buf_free(&r->shards[i].table.offsets);
+        fsdp_h5_table_free(&r->shards[i].table);
         free(r->shards[i].damage);
     }
     if (r->verdicts)
@@ -82,10 +77,10 @@ static fsdp_status explain_absence(const fsdp_source *source, fsdp_status st, fs
     fsdp_save_id now;
 
     if (st == FSDP_ERR_DAMAGED && source->catalog.kind != FSDP_KIND_FULL &&
-        fsdp_h5_committed_id(&now, source->path, NULL) == FSDP_OK &&
+        fsdp_h5_manifest_id(&now, fsdp_path_in(source->path, FSDP_H5_MANIFEST).text, NULL) ==
+            FSDP_OK &&
         strcmp(now.text, r->save_id.text) != 0)
-        return fsdp_fail(err, FSDP_ERR_REPLACED,
-                         "the checkpoint was replaced while being read; try again");
+        return fsdp_fail(err, FSDP_ERR_REPLACED, "the checkpoint " FSDP_WAS_REPLACED);
     return st;
 }
 
@@ -104,8 +99,7 @@ static fsdp_status check_identity(const fsdp_source *source, size_t shard, const
         return st == FSDP_ERR_DAMAGED && !strict ? FSDP_OK : st;
     if (strcmp(header.save_id.text, r->save_id.text) != 0)
         return source->catalog.kind == FSDP_KIND_FULL
-                   ? fsdp_fail(err, FSDP_ERR_REPLACED,
-                               "it was replaced while being read; try again")
+                   ? fsdp_fail(err, FSDP_ERR_REPLACED, "it " FSDP_WAS_REPLACED)
                    : fsdp_damaged(err,
                                   "it is a shard of another save (%s, where the manifest has %s)",
                                   header.save_id.text, r->save_id.text);

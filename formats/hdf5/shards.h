@@ -36,8 +36,8 @@ fsdp_status fsdp_h5_find_piece(const fsdp_h5_table **table, const fsdp_h5_piece 
 /* Checks all but the blocks and the values. */
 fsdp_status fsdp_h5_shard_check(fsdp_source *source, size_t shard, bool thorough, fsdp_error *err);
 
-/* The save id in a directory's manifest. FSDP_ERR_NOT_FOUND if there is none, and
+/* The save id in the manifest at `path`. FSDP_ERR_NOT_FOUND if there is none, and
  * FSDP_ERR_UNSUPPORTED if it is another program's file. */
-fsdp_status fsdp_h5_committed_id(fsdp_save_id *id, const char *directory, fsdp_error *err);
+fsdp_status fsdp_h5_manifest_id(fsdp_save_id *id, const char *path, fsdp_error *err);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "util/crc.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,6 +21,12 @@ _Static_assert(sizeof(table_head) == 40 && sizeof(fsdp_h5_piece) == 48 &&
                    sizeof(fsdp_h5_block) == 24,
                "these are sizes on disk");
 
+void fsdp_h5_table_free(fsdp_h5_table *table)
+{
+    fsdp_buf_free(&table->pieces);
+    fsdp_buf_free(&table->offsets);
+}
+
 fsdp_h5_span fsdp_h5_span_at(const fsdp_h5_piece *piece, uint64_t offset)
 {
     uint64_t within = offset % piece->period / piece->unit;
@@ -36,7 +43,7 @@ static uint64_t count_blocks(const fsdp_h5_piece *piece, uint64_t bytes)
 }
 
 /* A chunk must be a box, and we want it contiguous: some slices of the first dimension whose
- * slices fit a window. They are shared out evenly, since HDF5 pads the last chunk. */
+ * slices fit a window. They are divided evenly, since HDF5 pads the last chunk. */
 static void choose_chunks(fsdp_h5_piece *piece, const fsdp_box *box, size_t element_size)
 {
     uint64_t strides[FSDP_MAX_DIMS], chunks;
@@ -91,27 +98,47 @@ static uint64_t block_offset(const fsdp_h5_table *table, uint64_t block)
     return table->offset + sizeof(table_head) + table->pieces.size + block * sizeof(fsdp_h5_block);
 }
 
-uint64_t fsdp_h5_table_size(const fsdp_h5_table *table)
+static uint64_t table_size(const fsdp_h5_table *table)
 {
     return block_offset(table, table->block_count) - table->offset;
+}
+
+fsdp_status fsdp_h5_table_place(uint64_t *end, fsdp_h5_table *table, fsdp_error *err)
+{
+    *end = table->offset + table_size(table);
+    for (size_t i = 0; i < fsdp_h5_piece_count(table); i++) {
+        fsdp_buf_u64(&table->offsets, *end);
+        if (fsdp_h5_piece_at(table, i)->codec == FSDP_H5_PLAIN)
+            *end += fsdp_h5_piece_at(table, i)->period;
+    }
+    return table->pieces.failed ? fsdp_fail_memory(err) : fsdp_buf_check(&table->offsets, err);
 }
 
 fsdp_status fsdp_h5_blocks_read(fsdp_h5_block *out, const fsdp_h5_table *table,
                                 const fsdp_h5_piece *piece, uint64_t first, size_t count,
                                 fsdp_error *err)
 {
-    return fsdp_files_read(table->files, table->file,
-                           block_offset(table, piece->first_block + first), count * sizeof *out,
-                           out, err);
+    first += piece->first_block;
+    if (!table->kept_blocks)
+        return fsdp_files_read(table->files, table->file, block_offset(table, first),
+                               count * sizeof *out, out, err);
+    memcpy(out, table->kept_blocks + first, count * sizeof *out);
+    return FSDP_OK;
 }
 
-fsdp_status fsdp_h5_blocks_write(const fsdp_h5_table *table, const fsdp_h5_piece *piece,
-                                 uint64_t first, size_t count, const fsdp_h5_block *blocks,
-                                 fsdp_error *err)
+fsdp_status fsdp_h5_blocks_write(fsdp_h5_table *table, const fsdp_h5_piece *piece, uint64_t first,
+                                 size_t count, const fsdp_h5_block *blocks, fsdp_error *err)
 {
-    return fsdp_files_write(table->files, table->file,
-                            block_offset(table, piece->first_block + first), count * sizeof *blocks,
-                            blocks, err);
+    size_t size = count * sizeof *blocks;
+
+    first += piece->first_block;
+    atomic_fetch_xor(&table->blocks_crc,
+                     fsdp_crc64_shift(fsdp_crc64(0, blocks, size),
+                                      (table->block_count - first - count) * sizeof *blocks));
+    if (table->kept_blocks)
+        memcpy(table->kept_blocks + first, blocks, size);
+    return fsdp_files_write(table->files, table->file, block_offset(table, first), size, blocks,
+                            err);
 }
 
 fsdp_status fsdp_h5_crc_of_range(uint64_t *crc, fsdp_files *files, size_t file, uint64_t offset,
@@ -140,15 +167,15 @@ fsdp_status fsdp_h5_table_finish(fsdp_h5_record *record, const fsdp_h5_table *ta
     memcpy(head.magic, MAGIC, sizeof head.magic);
     memcpy(head.save_id, id->text, sizeof head.save_id);
     record->table_offset = table->offset;
-    record->table_size = fsdp_h5_table_size(table);
-    record->table_crc = 0;
+    record->table_size = table_size(table);
+    record->table_crc = fsdp_crc64_shift(fsdp_crc64(fsdp_crc64(0, &head, sizeof head),
+                                                    table->pieces.data, table->pieces.size),
+                                         table->block_count * sizeof(fsdp_h5_block)) ^
+                        table->blocks_crc;
     st = fsdp_files_write(table->files, table->file, table->offset, sizeof head, &head, err);
     if (st == FSDP_OK)
         st = fsdp_files_write(table->files, table->file, table->offset + sizeof head,
                               table->pieces.size, table->pieces.data, err);
-    if (st == FSDP_OK)
-        st = fsdp_h5_crc_of_range(&record->table_crc, table->files, table->file, table->offset,
-                                  record->table_size, err);
     return st;
 }
 
@@ -193,7 +220,7 @@ static fsdp_status read_pieces(fsdp_h5_table *table, uint64_t size, const fsdp_s
     table->block_count = head.block_count;
     if (!fsdp_buf_reuse(&table->pieces, head.piece_count * sizeof(fsdp_h5_piece)))
         return fsdp_fail_memory(err);
-    if (fsdp_h5_table_size(table) != size)
+    if (table_size(table) != size)
         return fsdp_damaged(err, "its table is malformed");
     return fsdp_files_read(table->files, table->file, table->offset + sizeof head,
                            table->pieces.size, table->pieces.data, err);
@@ -227,8 +254,7 @@ fsdp_status fsdp_h5_table_rebuild(fsdp_h5_table *table, const fsdp_h5_manifest *
 {
     uint64_t end;
 
-    fsdp_buf_free(&table->pieces);
-    fsdp_buf_free(&table->offsets);
+    fsdp_h5_table_free(table);
     table->offset = FSDP_H5_TABLE_OFFSET;
     table->block_count = 0;
     table->is_rebuilt = true;
@@ -236,11 +262,5 @@ fsdp_status fsdp_h5_table_rebuild(fsdp_h5_table *table, const fsdp_h5_manifest *
         for (size_t piece = 0; piece < manifest->stored[tensor].layout->count; piece++)
             if (fsdp_layout_file(manifest->stored[tensor].layout, piece) == table->file)
                 fsdp_h5_table_add(table, manifest->stored, tensor, piece, compression);
-    end = table->offset + fsdp_h5_table_size(table);
-    for (size_t i = 0; i < fsdp_h5_piece_count(table); i++) {
-        fsdp_buf_u64(&table->offsets, end);
-        if (fsdp_h5_piece_at(table, i)->codec == FSDP_H5_PLAIN)
-            end += fsdp_h5_piece_at(table, i)->period;
-    }
-    return table->pieces.failed ? fsdp_fail_memory(err) : fsdp_buf_check(&table->offsets, err);
+    return fsdp_h5_table_place(&end, table, err);
 }

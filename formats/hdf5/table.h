@@ -33,8 +33,15 @@ typedef struct fsdp_h5_table {
     fsdp_buf pieces;
     uint64_t block_count;
     bool is_rebuilt;  /* the one in the file is damaged */
-    fsdp_buf offsets; /* then, of each piece if it is plain */
+    fsdp_buf offsets; /* then, or in a writer: of each piece if it is plain */
+
+    /* A writer reads nothing back, so it keeps what it will need again: what the blocks add to the
+     * table's CRC, and the blocks themselves if some are chunks, as libhdf5 will list those. */
+    _Atomic uint64_t blocks_crc;
+    fsdp_h5_block *kept_blocks;
 } fsdp_h5_table;
+
+void fsdp_h5_table_free(fsdp_h5_table *table);
 
 static inline size_t fsdp_h5_piece_count(const fsdp_h5_table *table)
 {
@@ -60,15 +67,15 @@ void fsdp_h5_table_add(fsdp_h5_table *table, const fsdp_h5_tensor *tensors, size
 /* NULL if the table lacks it. */
 const fsdp_h5_piece *fsdp_h5_table_find(const fsdp_h5_table *table, size_t tensor, size_t piece);
 
-uint64_t fsdp_h5_table_size(const fsdp_h5_table *table);
+/* Once all pieces are added: gives the plain ones their offsets, and sets *end to their end. */
+fsdp_status fsdp_h5_table_place(uint64_t *end, fsdp_h5_table *table, fsdp_error *err);
 
 /* `first` counts within the piece. */
 fsdp_status fsdp_h5_blocks_read(fsdp_h5_block *out, const fsdp_h5_table *table,
                                 const fsdp_h5_piece *piece, uint64_t first, size_t count,
                                 fsdp_error *err);
-fsdp_status fsdp_h5_blocks_write(const fsdp_h5_table *table, const fsdp_h5_piece *piece,
-                                 uint64_t first, size_t count, const fsdp_h5_block *blocks,
-                                 fsdp_error *err);
+fsdp_status fsdp_h5_blocks_write(fsdp_h5_table *table, const fsdp_h5_piece *piece, uint64_t first,
+                                 size_t count, const fsdp_h5_block *blocks, fsdp_error *err);
 
 /* Once all blocks are written: writes the rest, and fills in the record's table fields. */
 fsdp_status fsdp_h5_table_finish(fsdp_h5_record *record, const fsdp_h5_table *table,
@@ -83,13 +90,13 @@ fsdp_status fsdp_h5_table_load(fsdp_h5_table *table, const fsdp_h5_manifest *man
 fsdp_status fsdp_h5_table_rebuild(fsdp_h5_table *table, const fsdp_h5_manifest *manifest,
                                   fsdp_compression compression, fsdp_error *err);
 
-/* Where a plain piece of a rebuilt table begins. */
+/* Where a plain piece of a rebuilt table, or of a writer's, begins. */
 static inline uint64_t fsdp_h5_plain_offset(const fsdp_h5_table *table, const fsdp_h5_piece *piece)
 {
     return ((const uint64_t *)table->offsets.data)[piece - fsdp_h5_piece_at(table, 0)];
 }
 
-/* Continues `crc` over a stretch of a file. */
+/* Continues `crc` over a range of a file. */
 fsdp_status fsdp_h5_crc_of_range(uint64_t *crc, fsdp_files *files, size_t file, uint64_t offset,
                                  uint64_t size, fsdp_error *err);
 

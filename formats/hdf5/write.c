@@ -20,8 +20,7 @@ typedef struct {
 /* Where one run of an item goes. */
 typedef struct {
     shard *shard;
-    size_t entry;    /* in its table */
-    uint64_t offset; /* of a plain piece */
+    size_t entry; /* in its table */
 } place;
 
 typedef struct {
@@ -57,15 +56,16 @@ static void describe(fsdp_run *run, const fsdp_sink *sink, const fsdp_item *item
 static fsdp_status write_plain(const place *at, uint64_t offset, const fsdp_window *window,
                                fsdp_error *err)
 {
-    const fsdp_h5_table *table = &at->shard->table;
+    fsdp_h5_table *table = &at->shard->table;
+    uint64_t start = fsdp_h5_plain_offset(table, piece_at(at)) + offset;
     fsdp_h5_block blocks[FSDP_WINDOW_SIZE / FSDP_BLOCK_SIZE];
     size_t count = fsdp_ceil_div(window->size, FSDP_BLOCK_SIZE);
-    fsdp_status st = fsdp_files_write(table->files, table->file, at->offset + offset, window->size,
-                                      window->data, err);
+    fsdp_status st =
+        fsdp_files_write(table->files, table->file, start, window->size, window->data, err);
 
     for (size_t i = 0; i < count; i++)
         blocks[i] =
-            (fsdp_h5_block){.offset = at->offset + offset + i * FSDP_BLOCK_SIZE,
+            (fsdp_h5_block){.offset = start + i * FSDP_BLOCK_SIZE,
                             .size = fsdp_min(FSDP_BLOCK_SIZE, window->size - i * FSDP_BLOCK_SIZE),
                             .crc = window->block_crcs[i]};
     if (st != FSDP_OK)
@@ -157,7 +157,7 @@ static fsdp_status write_frame(const writer *w, const shard *s, fsdp_h5_header *
     return st;
 }
 
-static fsdp_status finish_shard(fsdp_buf *receipt, writer *w, shard *s, const uint64_t *crcs,
+static fsdp_status finish_shard(fsdp_buf *shard_info, writer *w, shard *s, const uint64_t *crcs,
                                 fsdp_error *err)
 {
     fsdp_h5_header header = {.save_id = w->target.save_id,
@@ -180,32 +180,34 @@ static fsdp_status finish_shard(fsdp_buf *receipt, writer *w, shard *s, const ui
     header.record.data_end = s->end;
     if (st == FSDP_OK)
         st = write_frame(w, s, &header, err);
-    fsdp_buf_add(receipt, &header.record, sizeof header.record);
+    fsdp_buf_add(shard_info, &header.record, sizeof header.record);
     return st;
 }
 
-static fsdp_status finish(fsdp_buf *receipt, fsdp_sink *sink, const uint64_t *crcs, fsdp_error *err)
+static fsdp_status finish(fsdp_buf *shard_info, fsdp_sink *sink, const uint64_t *crcs,
+                          fsdp_error *err)
 {
     writer *w = (writer *)sink;
     fsdp_status st = FSDP_OK;
 
     /* All frames first, while the disk is still busy with the data. */
     for (size_t i = 0; st == FSDP_OK && i < w->target.shard_count; i++)
-        st = fsdp_files_blame(w->files, i, finish_shard(receipt, w, &w->shards[i], crcs, err), err);
+        st = fsdp_files_blame(w->files, i, finish_shard(shard_info, w, &w->shards[i], crcs, err),
+                              err);
     for (size_t i = 0; st == FSDP_OK && i < w->target.shard_count; i++)
         st = fsdp_files_blame(w->files, i, fsdp_files_finish(w->files, i, err), err);
-    return st == FSDP_OK ? fsdp_buf_check(receipt, err) : st;
+    return st == FSDP_OK ? fsdp_buf_check(shard_info, err) : st;
 }
 
-static fsdp_status seal(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
-                        const fsdp_buf *receipts, fsdp_error *err)
+static fsdp_status build_manifest(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
+                                  const fsdp_buf *shard_infos, fsdp_error *err)
 {
     writer *w = (writer *)sink;
 
-    if (receipts->size != w->target.world_size * sizeof(fsdp_h5_record))
-        return fsdp_fail(err, FSDP_ERR_COMM, "the ranks did not account for every shard");
+    if (shard_infos->size != w->target.world_size * sizeof(fsdp_h5_record))
+        return fsdp_fail(err, FSDP_ERR_COMM, "the ranks did not report every shard");
     return fsdp_h5_manifest_print(out, &w->target, w->tensors, crcs, &w->tree,
-                                  (const fsdp_h5_record *)receipts->data, err);
+                                  (const fsdp_h5_record *)shard_infos->data, err);
 }
 
 static void release(fsdp_sink *sink)
@@ -213,7 +215,7 @@ static void release(fsdp_sink *sink)
     writer *w = (writer *)sink;
 
     for (size_t i = 0; w->shards && i < w->target.shard_count; i++)
-        fsdp_buf_free(&w->shards[i].table.pieces);
+        fsdp_h5_table_free(&w->shards[i].table);
     fsdp_files_free(w->files);
     fsdp_buf_free(&w->tree);
     fsdp_buf_free(&w->heap);
@@ -234,7 +236,7 @@ static fsdp_status add_item(writer *w, size_t id, fsdp_buf *places, fsdp_error *
 
         if (ours >= w->target.shard_count)
             continue;
-        at = (place){&w->shards[ours], fsdp_h5_piece_count(&w->shards[ours].table), 0};
+        at = (place){&w->shards[ours], fsdp_h5_piece_count(&w->shards[ours].table)};
         fsdp_h5_table_add(&at.shard->table, w->tensors, id, piece, w->target.compression);
         if (at.shard->table.pieces.failed)
             return fsdp_fail_memory(err);
@@ -248,17 +250,16 @@ static fsdp_status add_item(writer *w, size_t id, fsdp_buf *places, fsdp_error *
     return item.target ? fsdp_buf_check(places, err) : fsdp_fail_memory(err);
 }
 
-static void place_plain_pieces(writer *w)
+static fsdp_status place_pieces(writer *w, shard *s, fsdp_error *err)
 {
-    for (size_t i = 0; i < w->target.shard_count; i++)
-        w->shards[i].end = FSDP_H5_TABLE_OFFSET + fsdp_h5_table_size(&w->shards[i].table);
-    for (size_t i = 0; i < w->sink.item_count; i++) {
-        place *places = w->sink.items[i].target;
+    uint64_t end;
+    fsdp_status st = fsdp_h5_table_place(&end, &s->table, err);
 
-        for (place *at = places; at < places + w->sink.items[i].run_count; at++)
-            if (piece_at(at)->codec == FSDP_H5_PLAIN)
-                at->offset = atomic_fetch_add(&at->shard->end, piece_at(at)->period);
-    }
+    s->end = end;
+    if (st != FSDP_OK || w->target.compression == FSDP_COMPRESS_NONE)
+        return st;
+    s->table.kept_blocks = fsdp_arena_alloc(&w->arena, s->table.block_count, sizeof(fsdp_h5_block));
+    return s->table.kept_blocks ? FSDP_OK : fsdp_fail_memory(err);
 }
 
 static fsdp_status create_files(writer *w, fsdp_error *err)
@@ -302,8 +303,8 @@ static fsdp_status plan(writer *w, fsdp_error *err)
         st = create_files(w, err);
     for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++)
         st = add_item(w, i, &places, err);
-    if (st == FSDP_OK)
-        place_plain_pieces(w);
+    for (size_t i = 0; st == FSDP_OK && i < w->target.shard_count; i++)
+        st = place_pieces(w, &w->shards[i], err);
     fsdp_buf_free(&places);
     return st;
 }
@@ -313,7 +314,7 @@ fsdp_status fsdp_h5_create(fsdp_sink **out, const fsdp_target *target, fsdp_erro
     static const fsdp_sink_ops ops = {.describe = describe,
                                       .write = write_window,
                                       .finish = finish,
-                                      .seal = seal,
+                                      .build_manifest = build_manifest,
                                       .release = release};
     writer *w = calloc(1, sizeof *w);
 

@@ -45,27 +45,22 @@ static bool is_asset(const char *name)
 
 static bool has_file(const char *directory, const char *name)
 {
-    fsdp_buf path = {0};
-    struct stat info;
-    bool found = stat(fsdp_path_join(&path, directory, name), &info) == 0 && S_ISREG(info.st_mode);
-
-    fsdp_buf_free(&path);
-    return found;
+    return fsdp_storage_info(fsdp_path_in(directory, "%s", name).text).type == FSDP_REGULAR;
 }
 
 /* The first with a config.json of: the source, its huggingface/ (verl's), and its parent. */
-static bool look_around(fsdp_buf *out, const char *source)
+static bool look_around(fsdp_path *out, const char *source)
 {
-    struct stat info;
-
-    fsdp_buf_text(out, source);
-    if (has_file(fsdp_buf_string(out), CONFIG) ||
-        has_file(fsdp_path_join(out, source, "huggingface"), CONFIG) ||
-        has_file(fsdp_path_parent(out, source), CONFIG))
-        return true;
     /* "." and a link have another parent than their text says. */
-    return stat(source, &info) == 0 && S_ISDIR(info.st_mode) &&
-           has_file(fsdp_path_join(out, source, ".."), CONFIG);
+    const fsdp_path places[] = {fsdp_path_of(source), fsdp_path_in(source, "huggingface"),
+                                fsdp_path_above(source), fsdp_path_in(source, "..")};
+
+    for (size_t i = 0; i < FSDP_COUNT_OF(places); i++) {
+        *out = places[i];
+        if (has_file(out->text, CONFIG))
+            return true;
+    }
+    return false;
 }
 
 static void add_to_list(fsdp_buf *list, const char *name)
@@ -90,9 +85,9 @@ static void name_doubtful(const fsdp_buf *all, bool has_code, fsdp_report *repor
 
 static fsdp_status list_assets(fsdp_hf_assets *assets, fsdp_report *report, fsdp_error *err)
 {
-    const char *directory = fsdp_buf_string(&assets->directory);
+    const char *directory = assets->directory.text;
     fsdp_buf all = {0}, listed = {0};
-    fsdp_status st = fsdp_os_list(&all, directory, err);
+    fsdp_status st = fsdp_storage_list(&all, directory, err);
     bool has_code = false;
 
     for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(&all, name));) {
@@ -115,18 +110,15 @@ fsdp_status fsdp_hf_find_assets(fsdp_hf_assets *assets, const fsdp_target *targe
     fsdp_status st = FSDP_OK;
 
     if (target->assets)
-        fsdp_buf_text(&assets->directory, target->assets);
+        assets->directory = fsdp_path_of(target->assets);
     if (target->assets || look_around(&assets->directory, target->source_path))
         st = list_assets(assets, target->report, err);
-    if (st == FSDP_OK)
-        st = fsdp_buf_check(&assets->directory, err);
     if (st == FSDP_OK && target->assets && assets->names.size == 0)
         return fsdp_fail(err, FSDP_ERR_NOT_FOUND,
                          "%s has no " CONFIG " and no tokenizer files; give the directory that "
                          "save_pretrained wrote them to",
                          target->assets);
-    if (st == FSDP_OK &&
-        (assets->names.size == 0 || !has_file(fsdp_buf_string(&assets->directory), CONFIG)))
+    if (st == FSDP_OK && (assets->names.size == 0 || !has_file(assets->directory.text, CONFIG)))
         fsdp_report_remark(target->report,
                            "found no " CONFIG " %s %s, and from_pretrained needs one; copy it to "
                            "the output, or give its directory with --assets",
@@ -214,7 +206,7 @@ static fsdp_status copy_config(fsdp_files *files, size_t file, const char *path,
     bool follows = fsdp_dtype_size(target->cast) > 1; /* no model computes in float8 */
     fsdp_dtype dtype = follows ? target->cast : main_dtype(target->catalog);
     fsdp_buf old = {0}, new = {0};
-    fsdp_status st = fsdp_os_read_file(&old, path, MAX_CONFIG_SIZE, err);
+    fsdp_status st = fsdp_storage_read(&old, path, MAX_CONFIG_SIZE, err);
     bool differs = false;
 
     fsdp_buf_string(&old);
@@ -242,12 +234,14 @@ static fsdp_status copy_config(fsdp_files *files, size_t file, const char *path,
 
 static fsdp_status copy_file(fsdp_files *files, size_t file, const char *path, fsdp_error *err)
 {
+    size_t step = fsdp_driver_for(path)->limits(0).request_size;
+    fsdp_file_info info = {.size = 1};
     fsdp_status st = FSDP_OK;
     fsdp_buf part = {0};
 
-    for (uint64_t at = 0, size = 1; st == FSDP_OK && at < size; at += FSDP_WINDOW_SIZE) {
+    for (uint64_t at = 0; st == FSDP_OK && at < info.size; at += step) {
         part.size = 0;
-        st = fsdp_os_read_part(&part, &size, path, at, FSDP_WINDOW_SIZE, err);
+        st = fsdp_storage_read_part(&part, &info, path, at, step, err);
         if (st == FSDP_OK)
             st = write_part(files, file, at, &part, err);
     }
@@ -259,20 +253,15 @@ fsdp_status fsdp_hf_copy_asset(fsdp_files *files, size_t file, const fsdp_hf_ass
                                const char *name, const fsdp_target *target, fsdp_error *err)
 {
     fsdp_status st = fsdp_files_blame(files, file, fsdp_files_create(files, file, err), err);
-    fsdp_buf path = {0};
+    fsdp_path path = fsdp_path_in(assets->directory.text, "%s", name);
 
-    fsdp_path_join(&path, assets->directory.data, name);
-    if (st == FSDP_OK)
-        st = fsdp_buf_check(&path, err);
-    if (st == FSDP_OK)
-        st = strcmp(name, CONFIG) == 0 ? copy_config(files, file, path.data, target, err)
-                                       : copy_file(files, file, path.data, err);
-    fsdp_buf_free(&path);
-    return st;
+    if (st != FSDP_OK)
+        return st;
+    return strcmp(name, CONFIG) == 0 ? copy_config(files, file, path.text, target, err)
+                                     : copy_file(files, file, path.text, err);
 }
 
 void fsdp_hf_assets_free(fsdp_hf_assets *assets)
 {
-    fsdp_buf_free(&assets->directory);
     fsdp_buf_free(&assets->names);
 }

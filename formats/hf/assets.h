@@ -6,8 +6,8 @@
 
 /* Start from {0}. */
 typedef struct fsdp_hf_assets {
-    fsdp_buf directory;
-    fsdp_buf names; /* as fsdp_os_list() gives them */
+    fsdp_path directory;
+    fsdp_buf names; /* each with its NUL */
 } fsdp_hf_assets;
 
 /* Looks where the target says, or else around its source, and reports what it found. */

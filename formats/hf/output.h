@@ -2,7 +2,7 @@
  * save id, so a new model cannot lie beside an old one, and the directory must be empty.
  *
  *  1. Each file is written and synced as a part, under a hidden name with the save id.
- *  2. A journal lists each part's own name, inode, size and time, and is synced.
+ *  2. A journal lists each part's own name and its version token, and is synced.
  *  3. The parts get their own names.
  *  4. The index gets its own, which is the commit.
  *
@@ -29,13 +29,13 @@ typedef struct fsdp_hf_output {
 } fsdp_hf_output;
 
 /* Adds a part to `files`, which has nothing else. */
-fsdp_status fsdp_hf_stage(fsdp_hf_output *staging, fsdp_files *files, const char *name,
+fsdp_status fsdp_hf_stage(fsdp_hf_output *output, fsdp_files *files, const char *name,
                           fsdp_error *err);
 
 /* Steps 2 and 3, once the files are finished. */
-fsdp_status fsdp_hf_reveal(fsdp_hf_output *staging, const fsdp_files *files, fsdp_error *err);
+fsdp_status fsdp_hf_reveal(fsdp_hf_output *output, const fsdp_files *files, fsdp_error *err);
 
 /* After step 4, or a failure anywhere. */
-void fsdp_hf_output_end(fsdp_hf_output *staging);
+void fsdp_hf_output_end(fsdp_hf_output *output);
 
 #endif

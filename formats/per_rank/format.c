@@ -35,17 +35,17 @@ typedef struct {
 static bool peek(const fsdp_probe *probe, const char *name, bool for_shards)
 {
     static const char *const signs[] = {"DTensor", "ShardedTensor", "flat_param"};
-    fsdp_buf path = {0};
-    fsdp_probe file = {.path = fsdp_path_join(&path, probe->path, name)};
+    fsdp_path path = fsdp_path_in(probe->path, "%s", name);
+    fsdp_probe file = {.path = path.text};
     const fsdp_buf *start = &file.contents;
-    bool is_torch = fsdp_os_read_part(&file.contents, NULL, file.path, 0,
-                                      for_shards ? PEEK_SIZE : FSDP_PROBE_SIZE, NULL) == FSDP_OK &&
-                    fsdp_torch_format.recognise(&file);
+    bool is_torch =
+        fsdp_storage_read_part(&file.contents, NULL, file.path, 0,
+                               for_shards ? PEEK_SIZE : FSDP_PROBE_SIZE, NULL) == FSDP_OK &&
+        fsdp_torch_format.recognise(&file);
     bool found = is_torch && !for_shards;
 
     for (size_t i = 0; is_torch && !found && i < FSDP_COUNT_OF(signs); i++)
         found = memmem(start->data, start->size, signs[i], strlen(signs[i])) != NULL;
-    fsdp_buf_free(&path);
     fsdp_buf_free(&file.contents);
     return found;
 }
@@ -290,4 +290,5 @@ const fsdp_format fsdp_ranks_format = {
     .recognise = recognise,
     .read_index = read_index,
     .open = open_source,
+    .keeps_keys = true,
 };

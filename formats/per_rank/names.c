@@ -1,6 +1,6 @@
 #include "formats/per_rank/names.h"
 
-#include "storage/os.h"
+#include "formats/formats.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -103,10 +103,6 @@ fsdp_rank_name fsdp_parse_rank_name(const char *name)
 
 bool fsdp_has_torch_ending(const char *name)
 {
-    static const char *const endings[] = {".pt", ".pth", ".bin", ".ckpt", ".torch", ".pth.tar"};
-
-    for (size_t i = 0; i < FSDP_COUNT_OF(endings); i++)
-        if (fsdp_ends_with(name, endings[i]))
-            return true;
-    return false;
+    return fsdp_path_ends_in(name, fsdp_torch_format.endings) ||
+           fsdp_path_ends_in(name, fsdp_torch_format.other_endings);
 }

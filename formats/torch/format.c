@@ -44,14 +44,12 @@ static fsdp_status make_whole(fsdp_node *node, fsdp_error *err)
 static fsdp_status read_lone_rank(fsdp_source *source, fsdp_error *err)
 {
     fsdp_status st = make_whole(source->catalog.root, err);
-    fsdp_buf parent = {0};
 
     if (st == FSDP_ERR_DAMAGED)
         st = fsdp_fail(err, FSDP_ERR_ARGUMENT,
                        "%s is one rank's shard of a checkpoint; give the directory that has every "
                        "rank's file, such as %s",
-                       source->path, fsdp_path_parent(&parent, source->path));
-    fsdp_buf_free(&parent);
+                       source->path, fsdp_path_above(source->path).text);
     fsdp_note_flat_vectors(source, source->catalog.root);
     return st;
 }
@@ -83,6 +81,8 @@ const fsdp_format fsdp_torch_format = {
     .recognise = recognise,
     .read_index = fsdp_listing_of_one,
     .open = open_source,
+    .keeps_keys = true,
+    .other_endings = (const char *const[]){".ckpt", ".torch", ".pth.tar", NULL},
     .create = fsdp_torch_create,
     .endings = fsdp_torch_endings,
 };

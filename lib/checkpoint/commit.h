@@ -1,22 +1,23 @@
 /* Making output appear all at once. A kill at any instant leaves the old checkpoint or the new.
- * There are no locks, which cluster filesystems lack, and no directory renames.
+ * There are no locks, which cluster filesystems lack, and no directory renames. It takes two calls
+ * of the storage table: publish, which on a filesystem is a rename, and fence, which is an unlink.
  *
- * One file is written under a temporary name beside its own, synced, and renamed.
+ * One file is written under a temporary name beside its own, synced, and published.
  *
  * A directory has data files, whose save id keeps them off the old ones, and a marker:
  *
  *   fsdp_commit_begin()     create the marker under its temporary name, exclusively, and clear away
  *                           the uncommitted saves that were there, whose room this one may need
  *   (the writers)           write and sync the data files
- *   fsdp_commit_publish()   fill and sync the marker, sync the directory, rename the marker,
+ *   fsdp_commit_publish()   fill and sync the marker, sync the directory, publish the marker,
  *                           sync the directory and those above, and clear away every other save
  *   fsdp_commit_end()       unless published, clear away this save
  *
  * Invariants:
  *  1. A save's temporary marker exists before any of its data files, and is never created again.
- *  2. So once that marker is unlinked, the save either has committed already or never will.
+ *  2. So once that marker is fenced, the save either has committed already or never will.
  *  3. Data files are deleted only after (2), and only if the marker, read again after that, names
- *     another save. This also covers a rename that reports failure but happened, as on NFS.
+ *     another save. This also covers a publish that reports failure but happened, as on NFS.
  *  4. Nothing is deleted whose name is not one that this library writes.
  *  5. Data files without a marker of any kind are a checkpoint that has lost its own. So a marker
  *     stays in the directory while a save is cleared away, and only a commit clears such files.
@@ -28,18 +29,18 @@
 #include "copy/format.h"
 
 #define FSDP_TEMPORARY_ENDING ".tmp"
-#define FSDP_FENCED_ENDING ".fenced" /* a temporary marker, renamed to serve invariants 2 and 5 */
+#define FSDP_FENCED_ENDING ".fenced" /* stands for a fenced marker, to keep invariant 5 */
 
 /* Start from {0}. */
 typedef struct fsdp_commit {
     const fsdp_scheme *scheme; /* NULL for one file */
     fsdp_save_id id;
     bool overwrite;
-    fsdp_buf directory, temporary, final;
-    fsdp_buf prefix;         /* of temporary names in that directory */
+    fsdp_path directory, temporary, final;
+    char prefix[32];         /* of temporary names in that directory */
     size_t made_directories; /* how many levels of `directory` are new */
-    int marker;
-    bool marker_is_open, begun, renamed, published;
+    fsdp_file marker;
+    bool begun, may_be_published, published;
 } fsdp_commit;
 
 /* `scheme` is NULL for one file. Call fsdp_commit_end() whatever this returns. */

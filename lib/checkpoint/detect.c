@@ -1,26 +1,21 @@
 #include "checkpoint/detect.h"
 
-#include "formats/common/foreign.h"
 #include "formats/formats.h"
 
-#include <errno.h>
 #include <string.h>
 
 static fsdp_status look_at(fsdp_probe *probe, const char *path, fsdp_error *err)
 {
-    fsdp_status st = fsdp_refuse_url(path, err);
-    struct stat info;
+    fsdp_file_info info;
+    fsdp_status st = fsdp_storage_stat(&info, path, err);
 
-    *probe = (fsdp_probe){.path = path};
-    if (st != FSDP_OK)
-        return st;
-    if (stat(path, &info) != 0)
-        return errno == ENOENT ? fsdp_fail(err, FSDP_ERR_NOT_FOUND, "%s does not exist", path)
-                               : fsdp_fail_errno(err, errno, "%s", path);
-    probe->is_directory = S_ISDIR(info.st_mode);
-    if (probe->is_directory)
-        return fsdp_os_list(&probe->contents, path, err);
-    return fsdp_os_read_part(&probe->contents, NULL, path, 0, FSDP_PROBE_SIZE, err);
+    *probe = (fsdp_probe){.path = path, .is_directory = info.type == FSDP_DIRECTORY};
+    if (st != FSDP_OK || probe->is_directory)
+        return st == FSDP_OK ? fsdp_storage_list(&probe->contents, path, err) : st;
+    info = (fsdp_file_info){0}; /* any version will do, if the rest is read from the same */
+    st = fsdp_storage_read_part(&probe->contents, &info, path, 0, FSDP_PROBE_SIZE, err);
+    probe->version = info.version;
+    return st;
 }
 
 /* The first format, other than `skipped`, that knows it. */
@@ -52,7 +47,7 @@ const fsdp_format *fsdp_directory_owner(const char *path)
 
 static bool writes(const fsdp_format *format, bool shards)
 {
-    return shards ? format->scheme != NULL : format->endings || format->model_scheme;
+    return shards ? format->scheme != NULL : format->endings || format->merge_scheme;
 }
 
 /* Lists the names of all formats, or of those that write what `shards` says. */
@@ -68,20 +63,27 @@ static const char *list_formats(fsdp_buf *out, bool writers, bool shards)
     return fsdp_buf_string(out);
 }
 
+bool fsdp_is_part_name(const char *name)
+{
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++)
+        if (fsdp_path_ends_in(name, (*format)->part_endings))
+            return true;
+    return false;
+}
+
 static fsdp_status explain(const fsdp_probe *probe, fsdp_error *err)
 {
-    fsdp_buf parent = {0}, known = {0};
-    const char *directory = fsdp_path_parent(&parent, probe->path),
-               *guess = fsdp_guess_foreign(probe);
-    const fsdp_format *around = probe->is_directory ? NULL : recognise_path(directory);
+    fsdp_path directory = fsdp_path_above(probe->path);
+    const fsdp_format *around = probe->is_directory ? NULL : recognise_path(directory.text);
+    const char *guess = fsdp_guess_foreign(probe);
+    fsdp_buf known = {0};
 
-    if (around && (!guess || fsdp_ends_with(probe->path, ".distcp")))
-
+    if (around && (!guess || fsdp_is_part_name(probe->path)))
         fsdp_error_set(
             err, FSDP_ERR_UNSUPPORTED,
             "%s is not a checkpoint by itself; if it is a shard or another part of the %s "
             "checkpoint around it, give the directory %s",
-            probe->path, around->name, directory);
+            probe->path, around->name, directory.text);
     else if (guess)
         fsdp_error_set(err, FSDP_ERR_UNSUPPORTED, "%s seems to be %s", probe->path, guess);
     else if (probe->contents.size == 0)
@@ -94,7 +96,6 @@ static fsdp_status explain(const fsdp_probe *probe, fsdp_error *err)
                        probe->is_directory ? "; if there is one inside it, give that one's path "
                                              "('fsdp-ckpt list' shows those of a run)"
                                            : "");
-    fsdp_buf_free(&parent);
     fsdp_buf_free(&known);
     return FSDP_ERR_UNSUPPORTED;
 }
@@ -103,20 +104,21 @@ static fsdp_status explain(const fsdp_probe *probe, fsdp_error *err)
 static fsdp_status read_one_index(const fsdp_format **format, fsdp_buf *index,
                                   const fsdp_probe *probe, fsdp_error *err)
 {
-    const fsdp_format *rival = probe->is_directory ? recognise(probe, *format) : NULL;
+    const fsdp_format *second = probe->is_directory ? recognise(probe, *format) : NULL;
     fsdp_buf other = {0};
     fsdp_status st = (*format)->read_index(index, probe, err);
 
-    if (rival && fsdp_owns_directory(rival) && rival->read_index(&other, probe, NULL) == FSDP_OK) {
+    if (second && fsdp_owns_directory(second) &&
+        second->read_index(&other, probe, NULL) == FSDP_OK) {
         if (st != FSDP_OK) {
             fsdp_buf_free(index);
             *index = other;
-            *format = rival;
+            *format = second;
             return FSDP_OK;
         }
         st = fsdp_fail(err, FSDP_ERR_UNSUPPORTED,
                        "%s holds two checkpoints, %s and %s; move one of them out", probe->path,
-                       (*format)->name, rival->name);
+                       (*format)->name, second->name);
     }
     fsdp_buf_free(&other);
     return st;
@@ -147,14 +149,22 @@ const fsdp_format *fsdp_format_named(const char *name)
 
 const fsdp_format *fsdp_default_writer(const char *path, bool shards)
 {
-    for (const fsdp_format *const *format = fsdp_formats; *format; format++) {
-        if (shards && (*format)->scheme)
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++)
+        if (shards ? (*format)->scheme != NULL : fsdp_path_ends_in(path, (*format)->endings))
             return *format;
-        for (const char *const *ending = (*format)->endings; !shards && ending && *ending; ending++)
-            if (fsdp_ends_with(path, *ending))
-                return *format;
-    }
     return NULL;
+}
+
+fsdp_status fsdp_check_format_options(const fsdp_format *format, const fsdp_write_options *options,
+                                      fsdp_error *err)
+{
+    for (const fsdp_format *const *other = fsdp_formats; *other; other++)
+        if ((options->assets || options->max_shard_size > 0) && !format->has_assets &&
+            (*other)->has_assets)
+            return fsdp_fail(err, FSDP_ERR_ARGUMENT, "the %s format has no %s; %s has",
+                             format->name, options->assets ? "assets" : "shards of a given size",
+                             (*other)->name);
+    return FSDP_OK;
 }
 
 fsdp_status fsdp_choose_writer(const fsdp_format **out, const char *name, const char *path,

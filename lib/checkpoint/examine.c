@@ -3,14 +3,10 @@
 #include "checkpoint/commit.h"
 #include "checkpoint/detect.h"
 #include "formats/formats.h"
-#include "formats/per_rank/names.h"
 #include "tree/optimizer.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define DIGITS "0123456789"
 #define MAX_STEP_DIGITS 18
@@ -47,45 +43,30 @@ static int64_t number_in_name(const char *name, bool has_ending)
     return number;
 }
 
-const char *fsdp_damage_record_path(fsdp_buf *out, const char *path, bool is_directory)
+fsdp_path fsdp_damage_record_path(const char *path, bool is_directory)
 {
-    fsdp_buf parent = {0};
-
-    if (is_directory) {
-        fsdp_path_join(out, path, fsdp_hdf5_format.scheme->marker_prefix);
-    } else {
-        fsdp_path_join(out, fsdp_path_parent(&parent, path), ".");
-        fsdp_buf_printf(out, "%s.", fsdp_path_base(path));
-    }
-    fsdp_buf_text(out, DAMAGE_ENDING);
-    out->failed |= parent.failed;
-    fsdp_buf_free(&parent);
-    return fsdp_buf_string(out);
+    if (is_directory)
+        return fsdp_path_in(path, "%s" DAMAGE_ENDING, FSDP_NATIVE->scheme->marker_prefix);
+    return fsdp_path_in(fsdp_path_above(path).text, ".%s." DAMAGE_ENDING, fsdp_path_base(path));
 }
 
 bool fsdp_record_damage(const fsdp_checkpoint *checkpoint, const char *cause)
 {
     const fsdp_checkpoint_info *info = &checkpoint->info;
-    fsdp_buf path = {0}, text = {0};
-    bool is_written = false;
-    struct stat place, unused;
-    int fd;
+    fsdp_file_type type = fsdp_storage_info(checkpoint->source.path).type;
+    fsdp_path record = fsdp_damage_record_path(checkpoint->source.path, type == FSDP_DIRECTORY);
+    fsdp_buf text = {0};
+    bool is_written;
 
     /* A file that is missing or short shows without a record, and may only be out of reach. */
     if (!strstr(cause, "checksum") && !strstr(cause, "fingerprint"))
         return false;
-    if (stat(checkpoint->source.path, &place) != 0 ||
-        (S_ISDIR(place.st_mode) && !fsdp_owns_directory(fsdp_format_named(info->format))))
+    if (type == FSDP_NO_FILE ||
+        (type == FSDP_DIRECTORY && !fsdp_owns_directory(fsdp_format_named(info->format))))
         return false;
-    fsdp_damage_record_path(&path, checkpoint->source.path, S_ISDIR(place.st_mode));
     fsdp_buf_printf(&text, "%s %s", info->save_id ? info->save_id : NO_SAVE_ID, cause);
-    unlink(fsdp_buf_string(&path));
-    if (!text.failed && fsdp_os_open(&fd, &unused, fsdp_buf_string(&path),
-                                     O_WRONLY | O_CREAT | O_EXCL, NULL) == FSDP_OK) {
-        is_written = fsdp_os_write(fd, 0, text.size, text.data, NULL) == FSDP_OK;
-        is_written &= fsdp_os_close(fd, NULL) == FSDP_OK;
-    }
-    fsdp_buf_free(&path);
+    fsdp_storage_remove(record.text, NULL);
+    is_written = fsdp_storage_write(record.text, &text, NULL) == FSDP_OK;
     fsdp_buf_free(&text);
     return is_written;
 }
@@ -94,73 +75,78 @@ bool fsdp_record_damage(const fsdp_checkpoint *checkpoint, const char *cause)
 static fsdp_status check_damage_record(const fsdp_found *found, const contents *seen,
                                        fsdp_error *err)
 {
-    fsdp_buf path = {0}, text = {0};
-    const char *record = fsdp_damage_record_path(&path, found->saved.path, found->is_directory);
+    fsdp_path record = fsdp_damage_record_path(found->saved.path, found->is_directory);
     fsdp_status st = FSDP_OK;
-    struct stat info;
+    fsdp_file_info info;
+    fsdp_buf text = {0};
 
-    if (stat(record, &info) == 0 && fsdp_nanoseconds(info.st_mtim) >= seen->last_change_ns &&
-        fsdp_os_read_part(&text, NULL, record, 0, sizeof err->message, NULL) == FSDP_OK &&
+    if (fsdp_storage_stat(&info, record.text, NULL) == FSDP_OK &&
+        info.modified_ns >= seen->last_change_ns &&
+        fsdp_storage_read_part(&text, NULL, record.text, 0, sizeof err->message, NULL) == FSDP_OK &&
         strncmp(fsdp_buf_string(&text), found->id.text[0] ? found->id.text : NO_SAVE_ID,
                 FSDP_SAVE_ID_SIZE) == 0)
-        st = fsdp_damaged(err, "%s records that it failed a check:%s", record,
+        st = fsdp_damaged(err, "%s records that it failed a check:%s", record.text,
                           text.data + FSDP_SAVE_ID_SIZE);
-    fsdp_buf_free(&path);
     fsdp_buf_free(&text);
     return st;
 }
 
-static void note_file(fsdp_found *found, contents *seen, const char *name, const struct stat *info)
+static bool is_owners_marker(const char *name)
 {
-    const fsdp_scheme *native = fsdp_hdf5_format.scheme;
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++)
+        if ((*format)->owns_directory && strcmp(name, (*format)->scheme->marker) == 0)
+            return true;
+    return false;
+}
+
+static void note_file(fsdp_found *found, contents *seen, const char *name,
+                      const fsdp_file_info *info)
+{
+    const fsdp_scheme *native = FSDP_NATIVE->scheme;
     fsdp_save_id id;
     bool is_data = native->is_data_file(&id, name), is_marker = strcmp(name, native->marker) == 0;
-    bool is_dcps = fsdp_ends_with(name, ".distcp") || fsdp_ends_with(name, ".metadata");
 
-    found->saved.bytes += (uint64_t)info->st_size;
+    found->saved.bytes += info->size;
     found->is_half_pruned |=
         fsdp_save_id_parse(&id, name, native->marker_prefix, FSDP_PRUNED_ENDING);
-    if (is_marker ||
-        (found->commit.st_nlink == 0 && strcmp(name, fsdp_dcp_format.scheme->marker) == 0))
+    if (is_marker || (found->commit.type == FSDP_NO_FILE && is_owners_marker(name)))
         found->commit = *info;
     seen->has_data |= is_data;
     seen->has_uncommitted_marker |= fsdp_is_uncommitted_marker(&id, name, native->marker_prefix);
-    if ((is_data || is_marker || is_dcps) && fsdp_nanoseconds(info->st_ctim) > seen->last_change_ns)
-        seen->last_change_ns = fsdp_nanoseconds(info->st_ctim);
+    if ((is_data || is_marker || fsdp_is_part_name(name)) &&
+        info->changed_ns > seen->last_change_ns)
+        seen->last_change_ns = info->changed_ns;
+    /* A directory with no time of its own has that of its newest file. */
+    if (found->info.changed_ns == 0 && info->modified_ns > found->info.modified_ns)
+        found->saved.time_ns = found->info.modified_ns = info->modified_ns;
 }
 
 static fsdp_status scan_directory(fsdp_found *found, contents *seen, fsdp_error *err)
 {
-    fsdp_buf names = {0}, path = {0};
-    fsdp_status st = fsdp_os_list(&names, found->saved.path, err);
-    struct stat info;
+    const char *path = found->saved.path;
+    fsdp_buf names = {0}, infos = {0};
+    fsdp_status st = fsdp_driver_for(path)->list(&names, &infos, path, err);
+    const fsdp_file_info *info = (const fsdp_file_info *)infos.data;
 
-    for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(&names, name));) {
-        if (stat(fsdp_path_join(&path, found->saved.path, name), &info) == 0) {
-            if (S_ISREG(info.st_mode))
-                note_file(found, seen, name, &info);
-        } else if (errno != ENOENT && errno != ELOOP) {
-            st = fsdp_fail_errno(err, errno, "%s", path.data);
-        }
-    }
-    if (st == FSDP_OK)
-        st = fsdp_buf_check(&path, err);
+    for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(&names, name)); info++)
+        if (info->type == FSDP_REGULAR)
+            note_file(found, seen, name, info);
     fsdp_buf_free(&names);
-    fsdp_buf_free(&path);
+    fsdp_buf_free(&infos);
     return st;
 }
 
 /* Formats take a file that they cannot peek into for none of theirs, which is no verdict. */
 static fsdp_status check_files_are_readable(const char *directory, fsdp_error *err)
 {
-    fsdp_buf names = {0}, path = {0}, byte = {0};
-    fsdp_status st = fsdp_os_list(&names, directory, err);
+    fsdp_buf names = {0}, byte = {0};
+    fsdp_status st = fsdp_storage_list(&names, directory, err);
 
     for (const char *name = NULL; st != FSDP_ERR_IO && (name = fsdp_next_name(&names, name));)
-        if (strpbrk(name, DIGITS) || strcmp(name, fsdp_hdf5_format.scheme->marker) == 0)
-            st = fsdp_os_read_part(&byte, NULL, fsdp_path_join(&path, directory, name), 0, 1, err);
+        if (strpbrk(name, DIGITS) || strcmp(name, FSDP_NATIVE->scheme->marker) == 0)
+            st = fsdp_storage_read_part(&byte, NULL, fsdp_path_in(directory, "%s", name).text, 0, 1,
+                                        err);
     fsdp_buf_free(&names);
-    fsdp_buf_free(&path);
     fsdp_buf_free(&byte);
     return st == FSDP_ERR_IO ? st : FSDP_OK;
 }
@@ -192,7 +178,7 @@ static fsdp_status read_metadata(fsdp_found *found, const fsdp_buf *index, fsdp_
         fsdp_save_id_parse(&found->id, catalog->save_id, "", "");
     for (size_t i = 0; st == FSDP_OK && i < checkpoint->info.file_count; i++)
         st = fsdp_check_file(checkpoint, i, false, err);
-    if (st == FSDP_OK && found->format == &fsdp_hdf5_format)
+    if (st == FSDP_OK && found->format->is_native)
         st = fsdp_catalog_check_readable(catalog, err);
     fsdp_close(checkpoint);
     return st;
@@ -213,8 +199,7 @@ static bool is_wiped(const fsdp_found *found)
 
 static fsdp_status judge(fsdp_found *found, fsdp_error *why)
 {
-    contents seen = {.last_change_ns =
-                         found->is_directory ? 0 : fsdp_nanoseconds(found->info.st_ctim)};
+    contents seen = {.last_change_ns = found->is_directory ? 0 : found->info.changed_ns};
     fsdp_status st = found->is_directory ? scan_directory(found, &seen, why) : FSDP_OK;
     fsdp_saved *saved = &found->saved;
     fsdp_buf index = {0};
@@ -235,7 +220,7 @@ static fsdp_status judge(fsdp_found *found, fsdp_error *why)
     if (st == FSDP_OK)
         st = check_damage_record(found, &seen, why);
     if (!is_committed && found->is_half_pruned && st != FSDP_ERR_MEMORY && st != FSDP_ERR_IO) {
-        found->format = &fsdp_hdf5_format;
+        found->format = FSDP_NATIVE;
         st = fsdp_damaged(why, "it is being pruned, or was when that was cut short");
     } else if (seen.has_data && !seen.has_uncommitted_marker) {
         is_committed = true; /* invariant 5 of the commit */
@@ -254,27 +239,26 @@ static fsdp_status judge(fsdp_found *found, fsdp_error *why)
 static fsdp_status look(fsdp_found *found, const char *path, fsdp_error *why)
 {
     fsdp_saved *saved = &found->saved;
-    struct stat link = {0};
-    int code;
+    fsdp_status st;
 
     *found = (fsdp_found){.saved = {.path = path, .name = fsdp_path_base(path)}};
-    code = lstat(path, &link) == 0 && stat(path, &found->info) == 0 ? 0 : errno;
-    found->is_link = S_ISLNK(link.st_mode);
-    found->is_directory = S_ISDIR(found->info.st_mode);
-    found->number = number_in_name(
-        saved->name, code == 0 ? !found->is_directory : fsdp_default_writer(path, false) != NULL);
+    st = fsdp_storage_stat(&found->info, path, why);
+    found->is_directory = found->info.type == FSDP_DIRECTORY;
+    found->number =
+        number_in_name(saved->name, st == FSDP_OK ? !found->is_directory
+                                                  : fsdp_default_writer(path, false) != NULL);
     saved->has_step = found->number >= 0;
     saved->step = saved->has_step ? found->number : 0;
-    saved->time_ns = fsdp_nanoseconds(code == 0 ? found->info.st_mtim : link.st_mtim);
-    if (found->is_link && (code == ENOENT || code == ELOOP || code == ENOTDIR))
+    saved->time_ns = found->info.modified_ns;
+    if (found->info.is_dangling)
         return fsdp_damaged(why, "%s is a symbolic link that leads nowhere", path);
-    if (code != 0 && code != ENOENT)
-        return fsdp_fail_errno(why, code, "%s", path);
-    if (!found->is_directory && !S_ISREG(found->info.st_mode))
+    if (st != FSDP_OK)
+        return st;
+    if (found->info.type == FSDP_SPECIAL)
         return fsdp_fail(why, FSDP_ERR_NOT_FOUND, "%s is no file or directory", path);
     if (!found->is_directory) {
         found->commit = found->info;
-        saved->bytes = (uint64_t)found->info.st_size;
+        saved->bytes = found->info.size;
     }
     return judge(found, why);
 }
@@ -282,11 +266,15 @@ static fsdp_status look(fsdp_found *found, const char *path, fsdp_error *why)
 /* Whether something that cannot even be looked at is named as a checkpoint might be. */
 static bool may_be_checkpoint(const fsdp_found *found)
 {
-    if (S_ISREG(found->info.st_mode))
-        return fsdp_default_writer(found->saved.name, false) ||
-               fsdp_has_torch_ending(found->saved.name) ||
-               (found->number >= 0 && strcasestr(found->saved.name, "step"));
-    return strcmp(found->saved.name, "lost+found") != 0;
+    const char *name = found->saved.name;
+
+    if (found->info.type != FSDP_REGULAR)
+        return strcmp(name, "lost+found") != 0;
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++)
+        if (fsdp_path_ends_in(name, (*format)->endings) ||
+            fsdp_path_ends_in(name, (*format)->other_endings))
+            return true;
+    return found->number >= 0 && strcasestr(name, "step");
 }
 
 fsdp_status fsdp_found_set_fault(fsdp_found *found, fsdp_arena *arena, const fsdp_error *why,
@@ -310,7 +298,7 @@ fsdp_status fsdp_examine(fsdp_found *found, fsdp_arena *arena, const char *path,
         return fsdp_fail_memory(err);
     for (int i = 0; i < MAX_ATTEMPTS && st == FSDP_ERR_REPLACED; i++)
         st = look(found, path, &why);
-    if (st != FSDP_OK && !found->is_link && access(path, F_OK) != 0 && errno == ENOENT)
+    if (st != FSDP_OK && !found->info.is_link && fsdp_storage_lacks(path))
         return FSDP_OK; /* it has just been pruned */
     if (found->format)
         saved->format = found->format->name;

@@ -14,14 +14,14 @@ typedef struct fsdp_found {
     fsdp_saved saved; /* its `format` is NULL if this is no checkpoint */
     const fsdp_format *format;
     fsdp_status status; /* that goes with the note of one that is not complete */
-    bool is_directory, is_link;
+    bool is_directory;
     bool is_trainers, has_tensors, records_step;
     bool is_pinned;      /* a link in the root leads to it */
     bool is_half_pruned; /* it has such a marker */
     int64_t number;      /* in its name, or -1 */
-    struct stat info;
-    struct stat commit; /* of its marker or its one file, from before that was read */
-    fsdp_save_id id;    /* if it is native and its manifest is sound */
+    fsdp_file_info info;
+    fsdp_file_info commit; /* of its marker or its one file, from before that was read */
+    fsdp_save_id id;       /* if it is native and its manifest is sound */
 
     /* Set by a prune. */
     bool is_being_saved; /* it has the files of an uncommitted save */
@@ -41,7 +41,6 @@ fsdp_status fsdp_found_set_fault(fsdp_found *found, fsdp_arena *arena, const fsd
  * it could. */
 bool fsdp_record_damage(const fsdp_checkpoint *checkpoint, const char *cause);
 
-/* Sets `out` to where that record is, and returns it. */
-const char *fsdp_damage_record_path(fsdp_buf *out, const char *path, bool is_directory);
+fsdp_path fsdp_damage_record_path(const char *path, bool is_directory);
 
 #endif

@@ -3,57 +3,55 @@
 #include "checkpoint/detect.h"
 #include "formats/formats.h"
 
-#include <stdlib.h>
-#include <string.h>
-
-static bool is_same_file(const char *path, const struct stat *file)
+static bool is_at(const char *path, const fsdp_file_info *file)
 {
-    struct stat info;
+    fsdp_file_info info = fsdp_storage_info(path);
 
-    return stat(path, &info) == 0 && info.st_dev == file->st_dev && info.st_ino == file->st_ino;
+    return fsdp_same_file(&info, file);
+}
+
+/* Without symbolic links, if it exists. */
+static fsdp_path resolved(const char *path)
+{
+    const fsdp_filesystem *filesystem = fsdp_driver_for(path)->filesystem;
+    fsdp_path real;
+
+    return filesystem && filesystem->resolve(&real, path, NULL) == FSDP_OK ? real
+                                                                           : fsdp_path_of(path);
 }
 
 /* Whether `path`, which need not exist, is `outer` or lies somewhere under it. */
-static bool is_inside(const char *path, const struct stat *outer)
+static bool is_inside(const char *path, const fsdp_file_info *outer)
 {
-    char *resolved = realpath(path, NULL);
-    const char *here = resolved ? resolved : path;
-    fsdp_buf parent = {0};
-    bool inside =
-        is_same_file(here, outer) || (strcmp(fsdp_path_parent(&parent, here), here) != 0 &&
-                                      !parent.failed && is_inside(parent.data, outer));
+    fsdp_path here = resolved(path);
 
-    fsdp_buf_free(&parent);
-    free(resolved);
-    return inside;
+    for (; !is_at(here.text, outer); here = resolved(here.text))
+        if (!fsdp_path_ascend(&here))
+            return false;
+    return true;
 }
 
-/* Whether publishing at `path` would replace or clear away a file that the input links to. */
-static bool would_remove(const char *path, const fsdp_scheme *scheme, const char *file)
+/* Whether publishing at `output` would replace or clear away a file that the input links to. */
+static bool would_remove(const fsdp_file_info *output, const fsdp_scheme *scheme, const char *file)
 {
-    char *resolved = realpath(file, NULL);
-    struct stat output;
-    fsdp_buf parent = {0};
+    fsdp_path real = resolved(file);
     fsdp_save_id id;
-    bool removed = false;
 
-    if (resolved && stat(path, &output) == 0)
-        removed = scheme ? scheme->is_data_file(&id, fsdp_path_base(resolved)) &&
-                               is_same_file(fsdp_path_parent(&parent, resolved), &output)
-                         : is_same_file(resolved, &output);
-    fsdp_buf_free(&parent);
-    free(resolved);
-    return removed;
+    if (!scheme)
+        return is_at(real.text, output);
+    return scheme->is_data_file(&id, fsdp_path_base(real.text)) &&
+           is_at(fsdp_path_above(real.text).text, output);
 }
 
 fsdp_status fsdp_check_input_is_safe(const fsdp_source *source, const char *path,
                                      const fsdp_scheme *scheme, fsdp_error *err)
 {
-    struct stat input;
-    bool harmed = stat(source->path, &input) == 0 && is_inside(path, &input);
+    fsdp_file_info input = fsdp_storage_info(source->path), output = fsdp_storage_info(path);
+    bool harmed = is_inside(path, &input);
 
-    for (size_t i = 0; !harmed && i < fsdp_files_count(source->files); i++)
-        harmed = would_remove(path, scheme, fsdp_files_path(source->files, i));
+    for (size_t i = 0;
+         !harmed && output.type != FSDP_NO_FILE && i < fsdp_files_count(source->files); i++)
+        harmed = would_remove(&output, scheme, fsdp_files_path(source->files, i));
     if (harmed)
         return fsdp_fail(err, FSDP_ERR_ARGUMENT,
                          "the output %s is the input %s, or part of it; write somewhere else", path,
@@ -65,8 +63,7 @@ void fsdp_note_what_is_hidden(fsdp_report *report, const char *path)
 {
     const fsdp_format *present = NULL;
     fsdp_buf index = {0};
-    struct stat info;
-    bool hides = stat(path, &info) == 0 && S_ISDIR(info.st_mode) &&
+    bool hides = fsdp_storage_info(path).type == FSDP_DIRECTORY &&
                  fsdp_read_index(&present, &index, path, NULL) == FSDP_OK &&
                  !fsdp_owns_directory(present);
 

@@ -66,8 +66,16 @@ static bool is_newer(const fsdp_found *found, const fsdp_found *latest)
         return true;
     if (found->id.text[0])
         return fsdp_abandons(found, latest);
-    return saved->time_ns > latest->saved.time_ns &&
-           saved->time_ns > fsdp_nanoseconds(latest->info.st_mtim);
+    return saved->time_ns > latest->saved.time_ns && saved->time_ns > latest->info.modified_ns;
+}
+
+static void name_preferred_formats(fsdp_buf *out)
+{
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++)
+        if ((*format)->owns_directory)
+            fsdp_buf_printf(out, "%s %s",
+                            format == fsdp_formats ? "whose format is neither" : " nor",
+                            (*format)->name);
 }
 
 static fsdp_status word_warning(fsdp_history *history, fsdp_saved *saved, fsdp_error *err)
@@ -81,7 +89,7 @@ static fsdp_status word_warning(fsdp_history *history, fsdp_saved *saved, fsdp_e
     else if (!saved->has_optimizer && history->latest->saved.has_optimizer)
         fsdp_buf_text(&text, "which has no optimizer state");
     else
-        fsdp_buf_text(&text, "whose format is neither hdf5 nor dcp");
+        name_preferred_formats(&text);
     saved->warning = text.failed ? NULL : fsdp_arena_copy(&history->arena, text.data, text.size);
     fsdp_buf_free(&text);
     return saved->warning ? FSDP_OK : fsdp_fail_memory(err);

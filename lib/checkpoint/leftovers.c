@@ -3,7 +3,6 @@
 #include "formats/formats.h"
 
 #include <string.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 /* How long a save must write nothing before another that lacks room takes it for dead. */
@@ -11,18 +10,18 @@
 
 static const fsdp_scheme *scheme_of(const fsdp_format *format)
 {
-    return format->scheme ? format->scheme : format->model_scheme;
+    return format->scheme ? format->scheme : format->merge_scheme;
 }
 
 static bool count_file(fsdp_leftovers *left, const char *path)
 {
-    struct stat info;
+    fsdp_file_info info = fsdp_storage_info(path);
 
-    if (lstat(path, &info) != 0 || !S_ISREG(info.st_mode))
+    if (info.is_link || info.type != FSDP_REGULAR)
         return false;
-    left->bytes += (uint64_t)info.st_size;
-    if (fsdp_nanoseconds(info.st_mtim) > left->last_write_ns)
-        left->last_write_ns = fsdp_nanoseconds(info.st_mtim);
+    left->bytes += info.size;
+    if (info.modified_ns > left->last_write_ns)
+        left->last_write_ns = info.modified_ns;
     return true;
 }
 
@@ -45,14 +44,13 @@ static bool has_other_save(fsdp_save_id *committed, const char *directory,
     if (!has_marker && !has_several)
         return false;
     *committed = (fsdp_save_id){""};
-    st = scheme->read_marker_id(committed, directory, NULL);
+    st = fsdp_committed_id(committed, scheme, directory, NULL);
     return st == FSDP_OK || (st == FSDP_ERR_NOT_FOUND && has_marker);
 }
 
-static bool collect(fsdp_leftovers *left, const fsdp_scheme *scheme, const fsdp_buf *names)
+static bool find_names(fsdp_leftovers *left, const fsdp_scheme *scheme, const fsdp_buf *names)
 {
     fsdp_save_id id, committed;
-    fsdp_buf path = {0};
     bool is_whole = true;
 
     if (!has_other_save(&committed, left->path, scheme, names))
@@ -62,26 +60,25 @@ static bool collect(fsdp_leftovers *left, const fsdp_scheme *scheme, const fsdp_
             !(scheme->is_data_file(&id, name) && strcmp(id.text, committed.text) != 0))
             continue;
         fsdp_buf_add(&left->names, name, strlen(name) + 1);
-        is_whole &= count_file(left, fsdp_path_join(&path, left->path, name));
+        is_whole &= count_file(left, fsdp_path_in(left->path, "%s", name).text);
     }
     if (!is_whole || left->names.failed) /* then the last write is not known, and may be now */
         left->last_write_ns = INT64_MAX / 2;
-    fsdp_buf_free(&path);
     return true;
 }
 
 bool fsdp_leftovers_find(fsdp_leftovers *out, const char *path)
 {
     fsdp_buf names = {0};
-    struct stat info;
+    fsdp_file_info info;
 
     *out = (fsdp_leftovers){.path = path};
     if (fsdp_is_temporary_file(fsdp_path_base(path)))
         return count_file(out, path);
-    if (lstat(path, &info) == 0 && S_ISDIR(info.st_mode) &&
-        fsdp_os_list(&names, path, NULL) == FSDP_OK)
+    if (fsdp_storage_stat(&info, path, NULL) == FSDP_OK && info.type == FSDP_DIRECTORY &&
+        !info.is_link && fsdp_storage_list(&names, path, NULL) == FSDP_OK)
         for (const fsdp_format *const *format = fsdp_formats; *format && !out->format; format++)
-            if (scheme_of(*format) && collect(out, scheme_of(*format), &names))
+            if (scheme_of(*format) && find_names(out, scheme_of(*format), &names))
                 out->format = *format;
     fsdp_buf_free(&names);
     return out->format != NULL;
@@ -92,34 +89,21 @@ void fsdp_leftovers_free(fsdp_leftovers *left)
     fsdp_buf_free(&left->names);
 }
 
-/* Renames each temporary marker, and adds its new name to `names`. */
-static void fence_by_renaming(fsdp_buf *names, const fsdp_leftovers *left)
+/* Fences each temporary marker but leaves a placeholder, whose name is added to `names`. */
+static void fence_markers(fsdp_buf *names, const fsdp_leftovers *left)
 {
     const char *prefix = left->format->scheme->marker_prefix;
-    fsdp_buf from = {0}, to = {0};
     fsdp_save_id id;
 
     for (const char *name = NULL; (name = fsdp_next_name(&left->names, name));) {
-        if (!fsdp_save_id_parse(&id, name, prefix, FSDP_TEMPORARY_ENDING))
-            continue;
-        fsdp_path_join(&to, left->path, prefix);
-        fsdp_buf_printf(&to, "%s" FSDP_FENCED_ENDING, id.text);
-        fsdp_os_rename(fsdp_path_join(&from, left->path, name), fsdp_buf_string(&to), true, NULL);
-        fsdp_buf_printf(names, "%s%c", fsdp_path_base(fsdp_buf_string(&to)), '\0');
+        if (fsdp_save_id_parse(&id, name, prefix, FSDP_TEMPORARY_ENDING)) {
+            fsdp_path to = fsdp_path_in(left->path, "%s%s" FSDP_FENCED_ENDING, prefix, id.text);
+
+            fsdp_driver_for(to.text)->fence(fsdp_path_in(left->path, "%s", name).text, to.text,
+                                            NULL);
+            fsdp_buf_printf(names, "%s%c", fsdp_path_base(to.text), '\0');
+        }
     }
-    fsdp_buf_free(&from);
-    fsdp_buf_free(&to);
-}
-
-static bool are_gone(const char *directory, const fsdp_buf *names)
-{
-    fsdp_buf path = {0};
-    bool gone = !names->failed;
-
-    for (const char *name = NULL; gone && (name = fsdp_next_name(names, name));)
-        gone = access(fsdp_path_join(&path, directory, name), F_OK) != 0 && !path.failed;
-    fsdp_buf_free(&path);
-    return gone;
 }
 
 bool fsdp_leftovers_reclaim(const fsdp_leftovers *left)
@@ -130,16 +114,18 @@ bool fsdp_leftovers_reclaim(const fsdp_leftovers *left)
     bool gone;
 
     if (!left->format)
-        return fsdp_os_remove(left->path, NULL) == FSDP_OK;
+        return fsdp_storage_fence(left->path, NULL) == FSDP_OK;
     fsdp_buf_add(&names, left->names.data, left->names.size);
     if (left->format->scheme)
-        fence_by_renaming(&names, left);
+        fence_markers(&names, left);
     else /* a model's files get their own names before the commit, and this takes them back */
         st = left->format->check_output(&unused, left->path, false, NULL);
     if (!names.failed && (st == FSDP_OK || st == FSDP_ERR_EXISTS))
         fsdp_commit_clear(left->path, scheme_of(left->format), &names);
-    gone = are_gone(left->path, &names);
-    rmdir(left->path);
+    gone = !names.failed;
+    for (const char *name = NULL; gone && (name = fsdp_next_name(&names, name));)
+        gone = fsdp_storage_lacks(fsdp_path_in(left->path, "%s", name).text);
+    fsdp_storage_remove_directories(left->path, 1);
     fsdp_report_deliver(NULL, &unused, FSDP_OK, NULL);
     fsdp_buf_free(&names);
     return gone;
@@ -147,25 +133,26 @@ bool fsdp_leftovers_reclaim(const fsdp_leftovers *left)
 
 static bool lacks_room(const char *directory, const fsdp_catalog *catalog)
 {
+    const fsdp_filesystem *filesystem = fsdp_driver_for(directory)->filesystem;
     uint64_t needed = 0;
-    struct statvfs disk;
 
     for (size_t i = 0; i < catalog->tensor_count; i++)
         needed += catalog->tensors[i]->info.bytes;
     needed += needed / 64 + FSDP_MIB; /* for checksums and metadata */
-    return statvfs(directory, &disk) == 0 && disk.f_blocks > 0 &&
-           disk.f_bavail * disk.f_frsize < needed;
+    return filesystem && filesystem->free_bytes(directory) < needed;
 }
 
 /* Fills `found` with the leftovers in `root` that take up room. */
 static void find_all(fsdp_buf *found, fsdp_arena *arena, const char *root)
 {
-    fsdp_buf names = {0}, path = {0};
+    fsdp_buf names = {0};
     fsdp_leftovers left;
 
-    fsdp_os_list(&names, root, NULL);
+    fsdp_storage_list(&names, root, NULL);
     for (const char *name = NULL; (name = fsdp_next_name(&names, name));) {
-        if (!fsdp_leftovers_find(&left, fsdp_path_join(&path, root, name)))
+        fsdp_path path = fsdp_path_in(root, "%s", name);
+
+        if (!fsdp_leftovers_find(&left, path.text))
             continue;
         fsdp_leftovers_free(&left);
         left.path = fsdp_arena_string(arena, left.path);
@@ -173,7 +160,6 @@ static void find_all(fsdp_buf *found, fsdp_arena *arena, const char *root)
             fsdp_buf_add(found, &left, sizeof left);
     }
     fsdp_buf_free(&names);
-    fsdp_buf_free(&path);
 }
 
 static bool has_save(const fsdp_leftovers *left, const fsdp_save_id *id)
@@ -186,14 +172,14 @@ static bool has_save(const fsdp_leftovers *left, const fsdp_save_id *id)
 
 void fsdp_make_room(const fsdp_commit *commit, const fsdp_catalog *catalog)
 {
-    const char *directory = commit->directory.data;
-    fsdp_buf parent = {0}, found = {0};
+    const char *directory = commit->directory.text;
+    fsdp_buf found = {0};
     fsdp_arena arena = {0};
     fsdp_leftovers now;
 
     if (!commit->begun || !lacks_room(directory, catalog))
         return;
-    find_all(&found, &arena, commit->scheme ? fsdp_path_parent(&parent, directory) : directory);
+    find_all(&found, &arena, commit->scheme ? fsdp_path_above(directory).text : directory);
     for (unsigned left = found.size > 0 ? QUIET_SECONDS : 0; left > 0;)
         left = sleep(left);
     for (size_t i = 0; i < found.size / sizeof now && lacks_room(directory, catalog); i++) {
@@ -205,6 +191,5 @@ void fsdp_make_room(const fsdp_commit *commit, const fsdp_catalog *catalog)
         fsdp_leftovers_free(&now);
     }
     fsdp_arena_free(&arena);
-    fsdp_buf_free(&parent);
     fsdp_buf_free(&found);
 }

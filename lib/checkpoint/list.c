@@ -5,7 +5,6 @@
 #include "checkpoint/set_aside.h"
 #include "formats/formats.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,7 +20,7 @@ static void list_if_leftovers(fsdp_found *found)
 {
     fsdp_leftovers left;
 
-    if (found->is_link || !fsdp_leftovers_find(&left, found->saved.path))
+    if (found->info.is_link || !fsdp_leftovers_find(&left, found->saved.path))
         return;
     found->saved.format = left.format ? left.format->name : "unknown";
     found->saved.condition = FSDP_INCOMPLETE;
@@ -58,18 +57,16 @@ static bool pin_target(fsdp_history *history, const fsdp_found *link)
 {
     bool is_listed = false;
 
-    for (fsdp_found *f = history->entries; f < history->entries + history->count; f++) {
-        if (!f->is_link && f->info.st_nlink > 0 && f->info.st_dev == link->info.st_dev &&
-            f->info.st_ino == link->info.st_ino)
+    for (fsdp_found *f = history->entries; f < history->entries + history->count; f++)
+        if (!f->info.is_link && fsdp_same_file(&f->info, &link->info))
             is_listed = f->is_pinned = true;
-    }
     return is_listed;
 }
 
 static void drop_aliases(fsdp_history *history)
 {
     for (size_t i = history->count; i-- > 0;)
-        if (history->entries[i].is_link && pin_target(history, &history->entries[i]))
+        if (history->entries[i].info.is_link && pin_target(history, &history->entries[i]))
             history->entries[i] = history->entries[--history->count];
 }
 
@@ -83,7 +80,7 @@ static int compare_age(const void *left, const void *right)
         {a->saved.step, b->saved.step},
         {a->number, b->number},
         {stepped && a->is_directory, stepped && b->is_directory},
-        {stepped && a->format == &fsdp_hdf5_format, stepped && b->format == &fsdp_hdf5_format},
+        {stepped && fsdp_is_native(a->format), stepped && fsdp_is_native(b->format)},
         {a->saved.time_ns, b->saved.time_ns}};
 
     for (size_t i = 0; i < FSDP_COUNT_OF(keys); i++)
@@ -100,58 +97,53 @@ static fsdp_status refuse_root(const char *root, fsdp_error *err)
 
 /* accelerate's parts, such as "optimizer_0", look like checkpoints of step 0. With later steps in
  * it, the root is a run's directory that also has its final save. */
-static bool is_dcp_itself(const fsdp_history *history, const char *root)
+static bool is_foreign_checkpoint(const fsdp_history *history, const char *root)
 {
+    const fsdp_format *owner;
+
     for (const fsdp_found *f = history->entries; f < history->entries + history->count; f++)
-        if (f->format == &fsdp_hdf5_format || (f->is_directory && f->saved.step > 0))
+        if (fsdp_is_native(f->format) || (f->is_directory && f->saved.step > 0))
             return false;
-    return fsdp_directory_owner(root) == &fsdp_dcp_format;
+    owner = fsdp_directory_owner(root);
+    return owner && !owner->is_native;
 }
 
-static fsdp_status fill(fsdp_history *history, const char *root, const fsdp_buf *names,
-                        bool with_leftovers, fsdp_error *err)
+static fsdp_status add_entries(fsdp_history *history, const char *root, const fsdp_buf *names,
+                               bool with_leftovers, fsdp_error *err)
 {
     fsdp_status st = FSDP_OK;
-    fsdp_buf path = {0};
     size_t count = 0;
     fsdp_save_id id;
 
     for (const char *name = NULL; (name = fsdp_next_name(names, name)); count++)
-        if (fsdp_hdf5_format.scheme->is_data_file(&id, name))
+        if (FSDP_NATIVE->scheme->is_data_file(&id, name))
             return refuse_root(root, err);
     history->root = fsdp_arena_string(&history->arena, root);
     history->entries = fsdp_arena_alloc(&history->arena, count, sizeof *history->entries);
     if (!history->root || !history->entries)
         return fsdp_fail_memory(err);
-    for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(names, name));) {
-        fsdp_path_join(&path, root, name);
-        st = fsdp_buf_check(&path, err);
-        if (st == FSDP_OK && strcmp(name, FSDP_SET_ASIDE) != 0)
-            st = add_entry(history, path.data, with_leftovers, err);
-    }
-    fsdp_buf_free(&path);
+    for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(names, name));)
+        if (strcmp(name, FSDP_SET_ASIDE) != 0)
+            st = add_entry(history, fsdp_path_in(root, "%s", name).text, with_leftovers, err);
     drop_aliases(history);
     qsort(history->entries, history->count, sizeof *history->entries, compare_age);
-    return st == FSDP_OK && is_dcp_itself(history, root) ? refuse_root(root, err) : st;
+    return st == FSDP_OK && is_foreign_checkpoint(history, root) ? refuse_root(root, err) : st;
 }
 
 /* An absent root is a new run, but a link that leads nowhere may be storage that is not mounted. */
 static fsdp_status check_root(const char *root, fsdp_error *err)
 {
-    fsdp_status st = fsdp_refuse_url(root, err);
-    fsdp_buf parent = {0};
-    struct stat info;
+    fsdp_path here = fsdp_path_of(root);
+    fsdp_file_info info;
+    fsdp_status st = fsdp_storage_stat(&info, root, err);
 
-    if (st != FSDP_OK || stat(root, &info) == 0 || errno != ENOENT)
-        return st;
-    if (lstat(root, &info) == 0)
-        return fsdp_fail(err, FSDP_ERR_IO, "%s is a symbolic link that leads nowhere", root);
-    if (strcmp(fsdp_path_parent(&parent, root), root) != 0)
-        st = parent.failed ? fsdp_fail_memory(err) : check_root(parent.data, err);
-    fsdp_buf_free(&parent);
-    return st == FSDP_OK || st == FSDP_ERR_NOT_FOUND
-               ? fsdp_fail(err, FSDP_ERR_NOT_FOUND, "%s does not exist", root)
-               : st;
+    if (st != FSDP_ERR_NOT_FOUND)
+        return st == FSDP_ERR_IO ? FSDP_OK : st; /* listing it will say what is wrong */
+    while (st == FSDP_ERR_NOT_FOUND && !info.is_link && fsdp_path_ascend(&here))
+        st = fsdp_storage_stat(&info, here.text, NULL);
+    if (info.is_dangling)
+        return fsdp_fail(err, FSDP_ERR_IO, "%s is a symbolic link that leads nowhere", here.text);
+    return FSDP_ERR_NOT_FOUND;
 }
 
 fsdp_status fsdp_history_read(fsdp_history **out, const char *root, bool with_leftovers,
@@ -168,9 +160,9 @@ fsdp_status fsdp_history_read(fsdp_history **out, const char *root, bool with_le
     if (st != FSDP_OK)
         return st;
     history = calloc(1, sizeof *history);
-    st = history ? fsdp_os_list(&names, root, err) : fsdp_fail_memory(err);
+    st = history ? fsdp_storage_list(&names, root, err) : fsdp_fail_memory(err);
     if (st == FSDP_OK)
-        st = fill(history, root, &names, with_leftovers, err);
+        st = add_entries(history, root, &names, with_leftovers, err);
     if (st == FSDP_OK)
         st = fsdp_history_choose_latest(history, err);
     fsdp_buf_free(&names);

@@ -9,7 +9,7 @@
 
 static bool is_ours(const fsdp_found *found)
 {
-    return found->format == &fsdp_hdf5_format && !found->is_link;
+    return fsdp_is_native(found->format) && !found->info.is_link;
 }
 
 static bool is_candidate(const fsdp_found *found)
@@ -28,9 +28,9 @@ static bool is_same_step(const fsdp_found *a, const fsdp_found *b)
  * there, and speaks only against another single file. */
 static bool committed_after(const fsdp_found *found, const fsdp_leftovers *left)
 {
-    int64_t written = fsdp_nanoseconds(found->commit.st_mtim), last = left->last_write_ns;
+    int64_t written = found->commit.modified_ns, last = left->last_write_ns;
 
-    return found->saved.condition == FSDP_COMPLETE && found->commit.st_nlink > 0 &&
+    return found->saved.condition == FSDP_COMPLETE && found->commit.type != FSDP_NO_FILE &&
            (fsdp_owns_directory(found->format) || !left->format) && written >= last &&
            found->saved.time_ns > last + (written == last ? FSDP_FILE_TICK : 0);
 }
@@ -175,7 +175,7 @@ static fsdp_status choose(fsdp_history *history, size_t keep, bool dry_run, fsdp
         if (f->saved.condition == FSDP_INCOMPLETE)
             f->saved.removed = f->is_reclaimed || (is_ours(f) && f->is_half_pruned);
         else if (f->saved.condition == FSDP_COMPLETE && !is_ours(f))
-            f->saved.note = f->is_link ? "it is a symbolic link" : "it is not in our format";
+            f->saved.note = f->info.is_link ? "it is a symbolic link" : "it is not in our format";
     }
     for (fsdp_found *f = history->entries; f < history->entries + history->count; f++)
         r.has_steps |= is_candidate(f) && f->saved.has_step && (!r.has_numbers || f->number >= 0);
@@ -189,16 +189,16 @@ static fsdp_status choose(fsdp_history *history, size_t keep, bool dry_run, fsdp
 static fsdp_status remove_chosen(fsdp_history *history, fsdp_error *err)
 {
     fsdp_found *end = history->entries + history->count;
-    fsdp_status st = fsdp_os_sync_directory(history->root, err);
+    fsdp_status st = fsdp_storage_sync(history->root, err);
 
     for (const fsdp_found *found = history->entries; st == FSDP_OK && found < end; found++)
         if (is_candidate(found) && found->is_directory && !found->saved.removed)
-            st = fsdp_os_sync_directory(found->saved.path, err);
+            st = fsdp_storage_sync(found->saved.path, err);
     for (int abandoned = 1; abandoned >= 0; abandoned--)
         for (fsdp_found *found = history->entries; st == FSDP_OK && found < end; found++)
             if (found->saved.removed && found->saved.is_abandoned == abandoned &&
                 (is_candidate(found) || found->is_half_pruned))
-                st = fsdp_remove_checkpoint(found, history->root, err);
+                st = fsdp_remove_checkpoint(found, err);
     return st == FSDP_OK ? fsdp_finish_removals(history->root, err) : st;
 }
 

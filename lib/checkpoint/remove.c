@@ -2,165 +2,111 @@
 
 #include "checkpoint/commit.h"
 #include "formats/formats.h"
-#include "formats/hdf5/envelope.h"
 
 #include <string.h>
-#include <unistd.h>
 
 /* Of a file's name, so much fits into its hidden one. */
 #define MAX_NAME 200
 #define HIDDEN_TAIL ((size_t)2 * (1 + FSDP_SAVE_ID_SIZE) + sizeof FSDP_PRUNED_ENDING - 1)
 
-static const fsdp_scheme *native_scheme(void)
-{
-    return fsdp_hdf5_format.scheme;
-}
-
-static fsdp_status remove_in(const char *directory, const char *name, fsdp_error *err)
-{
-    fsdp_buf path = {0};
-    fsdp_status st;
-
-    fsdp_path_join(&path, directory, name);
-    st = path.failed ? fsdp_fail_memory(err) : fsdp_os_remove(path.data, err);
-    fsdp_buf_free(&path);
-    return st;
-}
-
-static fsdp_status remove_save(const char *directory, const char *marker, const fsdp_save_id *id,
+static fsdp_status remove_save(const char *directory, const char *pruned, const fsdp_save_id *id,
                                const fsdp_buf *names, fsdp_error *err)
 {
-    fsdp_status st = fsdp_os_sync_directory(directory, err);
+    fsdp_status st = fsdp_storage_sync(directory, err);
     fsdp_save_id owner;
 
     for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(names, name));)
-        if (native_scheme()->is_data_file(&owner, name) && strcmp(owner.text, id->text) == 0)
-            st = remove_in(directory, name, err);
+        if (FSDP_NATIVE->scheme->is_data_file(&owner, name) && strcmp(owner.text, id->text) == 0)
+            st = fsdp_storage_remove(fsdp_path_in(directory, "%s", name).text, err);
     if (st == FSDP_OK)
-        st = fsdp_os_sync_directory(directory, err);
-    return st == FSDP_OK ? remove_in(directory, marker, err) : st;
+        st = fsdp_storage_sync(directory, err);
+    return st == FSDP_OK ? fsdp_storage_remove(pruned, err) : st;
 }
 
-/* Gives a name back to what a save committed just before it was renamed, unless a later save has
- * the name by now. */
-static fsdp_status put_back(const char *renamed, const char *path, fsdp_error *err)
+static bool is_unknown(fsdp_status st)
 {
-    fsdp_status st = fsdp_os_rename(renamed, path, false, err);
-
-    return st == FSDP_ERR_EXISTS || st == FSDP_ERR_REPLACED ? fsdp_os_remove(renamed, err) : st;
+    return st == FSDP_ERR_IO || st == FSDP_ERR_MEMORY || st == FSDP_ERR_REPLACED;
 }
 
-static fsdp_status finish_marker(const char *directory, const char *name, const fsdp_save_id *id,
+static fsdp_status finish_marker(const char *directory, const char *pruned, const fsdp_save_id *id,
                                  const fsdp_buf *names, fsdp_error *err)
 {
-    fsdp_buf renamed = {0}, marker = {0}, text = {0};
-    fsdp_save_id own;
-    fsdp_status st;
+    const fsdp_scheme *scheme = FSDP_NATIVE->scheme;
+    fsdp_path marker = fsdp_path_in(directory, "%s", scheme->marker);
+    fsdp_save_id found;
+    fsdp_status st = scheme->read_marker_id(&found, pruned, err);
 
-    fsdp_path_join(&renamed, directory, name);
-    fsdp_path_join(&marker, directory, native_scheme()->marker);
-    st = renamed.failed || marker.failed
-             ? fsdp_fail_memory(err)
-             : fsdp_os_read_file(&text, renamed.data, FSDP_MAX_INDEX_SIZE, err);
-    if (st == FSDP_OK && fsdp_envelope_id(&own, text.data, text.size, NULL) == FSDP_OK &&
-        strcmp(own.text, id->text) != 0)
-        st = put_back(renamed.data, marker.data, err);
-    else if (st == FSDP_OK)
-        st = remove_save(directory, name, id, names, err);
-    fsdp_buf_free(&renamed);
-    fsdp_buf_free(&marker);
-    fsdp_buf_free(&text);
-    return st == FSDP_ERR_NOT_FOUND ? FSDP_OK : st;
+    if (is_unknown(st) || st == FSDP_ERR_NOT_FOUND)
+        return st == FSDP_ERR_NOT_FOUND || st == FSDP_ERR_REPLACED ? FSDP_OK : st;
+    if (st == FSDP_OK && strcmp(found.text, id->text) != 0)
+        return fsdp_storage_put_back(pruned, marker.text, err);
+    /* An object store copies the marker before it removes it, and may have got no further. */
+    st = scheme->read_marker_id(&found, marker.text, err);
+    if (is_unknown(st) || (st == FSDP_OK && strcmp(found.text, id->text) == 0))
+        return st == FSDP_ERR_REPLACED ? FSDP_OK : st;
+    return remove_save(directory, pruned, id, names, err);
 }
 
-/* Step 3, for every renamed marker in the directory. */
+/* Step 3, for every pruned marker in the directory. */
 static fsdp_status sweep(const char *directory, fsdp_error *err)
 {
     fsdp_buf names = {0};
-    fsdp_status st = fsdp_os_list(&names, directory, err);
+    fsdp_status st = fsdp_storage_list(&names, directory, err);
     fsdp_save_id id;
 
     for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(&names, name));)
-        if (fsdp_save_id_parse(&id, name, native_scheme()->marker_prefix, FSDP_PRUNED_ENDING))
-            st = finish_marker(directory, name, &id, &names, err);
+        if (fsdp_save_id_parse(&id, name, FSDP_NATIVE->scheme->marker_prefix, FSDP_PRUNED_ENDING))
+            st = finish_marker(directory, fsdp_path_in(directory, "%s", name).text, &id, &names,
+                               err);
     fsdp_buf_free(&names);
     if (st == FSDP_OK)
-        rmdir(directory);
-    return st == FSDP_ERR_IO && access(directory, F_OK) != 0 ? FSDP_OK : st;
+        fsdp_storage_remove_directories(directory, 1);
+    return st == FSDP_ERR_IO && fsdp_storage_lacks(directory) ? FSDP_OK : st;
 }
 
-/* Spares a checkpoint that a save has replaced since it was listed. */
-static bool spare_if_replaced(fsdp_found *found, const char *commit)
+/* Step 2. Spares a checkpoint that a save has replaced since it was listed. */
+static fsdp_status remove_if_unchanged(fsdp_found *found, const char *path, const char *aside,
+                                       fsdp_error *err)
 {
-    struct stat now;
+    fsdp_status st = fsdp_driver_for(path)->remove_version(path, &found->commit.version, aside,
+                                                           found->is_directory, err);
 
-    if (stat(commit, &now) != 0 || fsdp_same_version(&found->commit, &now))
-        return false;
+    if (st != FSDP_ERR_REPLACED)
+        return st;
     found->saved.removed = false;
     found->saved.note = "a save has just replaced it";
-    return true;
-}
-
-/* Step 2. Nothing happens if another prune was quicker. */
-static fsdp_status withdraw(fsdp_found *found, fsdp_buf *commit, fsdp_buf *renamed, fsdp_error *err)
-{
-    fsdp_status st;
-
-    if (commit->failed || renamed->failed)
-        return fsdp_fail_memory(err);
-    if (spare_if_replaced(found, fsdp_buf_string(commit)))
-        return FSDP_OK;
-    st = fsdp_os_rename(commit->data, fsdp_buf_string(renamed), true, err);
-    if (st == FSDP_OK && spare_if_replaced(found, renamed->data))
-        st = put_back(renamed->data, commit->data, err);
-    return st == FSDP_ERR_REPLACED ? FSDP_OK : st;
+    return FSDP_OK;
 }
 
 static fsdp_status remove_directory(fsdp_found *found, fsdp_error *err)
 {
-    fsdp_buf marker = {0}, renamed = {0};
+    const fsdp_scheme *scheme = FSDP_NATIVE->scheme;
+    const char *path = found->saved.path;
+    fsdp_path pruned =
+        fsdp_path_in(path, "%s%s" FSDP_PRUNED_ENDING, scheme->marker_prefix, found->id.text);
     fsdp_status st = FSDP_OK;
 
-    fsdp_path_join(&marker, found->saved.path, native_scheme()->marker);
-    fsdp_path_join(&renamed, found->saved.path, native_scheme()->marker_prefix);
-    fsdp_buf_printf(&renamed, "%s" FSDP_PRUNED_ENDING, found->id.text);
     if (found->saved.condition == FSDP_COMPLETE)
-        st = withdraw(found, &marker, &renamed, err);
-    fsdp_buf_free(&marker);
-    fsdp_buf_free(&renamed);
-    return st == FSDP_OK && found->saved.removed ? sweep(found->saved.path, err) : st;
+        st = remove_if_unchanged(found, fsdp_path_in(path, "%s", scheme->marker).text, pruned.text,
+                                 err);
+    return st == FSDP_OK && found->saved.removed ? sweep(path, err) : st;
 }
 
-/* Unless that version is there for sure, it is left to fsdp_finish_removals(). */
-static fsdp_status remove_file(fsdp_found *found, const char *root, fsdp_error *err)
+static fsdp_status remove_file(fsdp_found *found, fsdp_error *err)
 {
-    fsdp_buf path = {0}, hidden = {0};
-    fsdp_save_id own;
-    struct stat moved;
+    fsdp_save_id own = {""};
     fsdp_status st = fsdp_save_id_new(&own, err);
+    fsdp_path hidden =
+        fsdp_path_in(fsdp_path_above(found->saved.path).text, ".%.*s.%s.%s" FSDP_PRUNED_ENDING,
+                     MAX_NAME, found->saved.name, found->id.text, own.text);
 
-    fsdp_buf_text(&path, found->saved.path);
-    fsdp_path_join(&hidden, root, ".");
-    if (st == FSDP_OK) {
-        fsdp_buf_printf(&hidden, "%.*s.%s.%s" FSDP_PRUNED_ENDING, MAX_NAME, found->saved.name,
-                        found->id.text, own.text);
-        st = withdraw(found, &path, &hidden, err);
-    }
-    if (st == FSDP_OK && stat(hidden.data, &moved) == 0 &&
-        fsdp_same_version(&found->commit, &moved))
-        st = fsdp_os_remove(hidden.data, err);
-    fsdp_buf_free(&path);
-    fsdp_buf_free(&hidden);
-    return st;
+    return st == FSDP_OK ? remove_if_unchanged(found, found->saved.path, hidden.text, err) : st;
 }
 
-fsdp_status fsdp_remove_checkpoint(fsdp_found *found, const char *root, fsdp_error *err)
+fsdp_status fsdp_remove_checkpoint(fsdp_found *found, fsdp_error *err)
 {
-    fsdp_buf record = {0};
-
-    unlink(fsdp_damage_record_path(&record, found->saved.path, found->is_directory)); /* void */
-    fsdp_buf_free(&record);
-    return found->is_directory ? remove_directory(found, err) : remove_file(found, root, err);
+    fsdp_storage_remove(fsdp_damage_record_path(found->saved.path, found->is_directory).text, NULL);
+    return found->is_directory ? remove_directory(found, err) : remove_file(found, err);
 }
 
 /* Returns the size of the file's own name, which follows the dot; 0 if `name` is not such a one. */
@@ -183,30 +129,24 @@ static size_t parse_hidden_name(fsdp_save_id *chosen, const char *name)
 static fsdp_status finish_file(const char *root, const char *name, size_t size,
                                const fsdp_save_id *chosen, fsdp_error *err)
 {
-    fsdp_buf hidden = {0}, path = {0};
+    fsdp_path hidden = fsdp_path_in(root, "%s", name);
     fsdp_arena arena = {0};
     fsdp_found found;
-    fsdp_status st;
+    fsdp_status st = fsdp_examine(&found, &arena, hidden.text, err);
 
-    fsdp_path_join(&hidden, root, name);
-    fsdp_path_join(&path, root, "");
-    fsdp_buf_printf(&path, "%.*s", (int)size, name + 1);
-    st = hidden.failed || path.failed ? fsdp_fail_memory(err)
-                                      : fsdp_examine(&found, &arena, hidden.data, err);
     if (st == FSDP_OK)
         st = strcmp(found.id.text, chosen->text) == 0
-                 ? fsdp_os_remove(hidden.data, err)
-                 : put_back(hidden.data, fsdp_buf_string(&path), err);
+                 ? fsdp_storage_remove(hidden.text, err)
+                 : fsdp_storage_put_back(hidden.text,
+                                         fsdp_path_in(root, "%.*s", (int)size, name + 1).text, err);
     fsdp_arena_free(&arena);
-    fsdp_buf_free(&hidden);
-    fsdp_buf_free(&path);
     return st;
 }
 
 fsdp_status fsdp_finish_removals(const char *root, fsdp_error *err)
 {
     fsdp_buf names = {0};
-    fsdp_status st = fsdp_os_list(&names, root, err);
+    fsdp_status st = fsdp_storage_list(&names, root, err);
     fsdp_save_id chosen;
 
     for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(&names, name));) {

@@ -1,8 +1,8 @@
 /* A run that resumed from an earlier step comes to the path of a damaged or abandoned checkpoint
  * again. That one is moved to <root>/set-aside, where nothing lists, counts or deletes it.
  *
- *  1. Link each of its files into a new directory there, and sync.
- *  2. Unlink them at the old path, the marker first.
+ *  1. Copy each of its files into a new directory there, by a hard link, and sync.
+ *  2. Remove them at the old path, the marker first.
  *
  * So it is whole in one place or the other at every instant, and what the trainer has put beside it
  * stays. Without hard links the files are renamed, and a kill can leave some in each place. */

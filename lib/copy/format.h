@@ -6,11 +6,14 @@
 #include "copy/sink.h"
 #include "tree/report.h"
 
+#include <fsdp/jobs.h>
+
 /* A first look at a path, for recognising it. */
 typedef struct fsdp_probe {
     const char *path;
     bool is_directory;
-    fsdp_buf contents; /* a directory's names, or a file's first FSDP_PROBE_SIZE bytes */
+    fsdp_version_token version; /* of the file that `contents` came from */
+    fsdp_buf contents;          /* a directory's names, or a file's first FSDP_PROBE_SIZE bytes */
 } fsdp_probe;
 
 #define FSDP_PROBE_SIZE 1024
@@ -31,11 +34,13 @@ typedef struct fsdp_target {
     bool is_trainers;    /* a trainer saves it; a conversion does not say so */
     fsdp_report *report; /* for naming what the format cannot hold */
 
-    /* For a model directory. */
-    uint64_t max_file_size;  /* 0 for the default */
-    const char *assets;      /* where its other files are; NULL for beside `source_path` */
-    const char *source_path; /* of the input */
-    fsdp_dtype cast;         /* what float tensors were cast to, if they were */
+    /* A conversion's request and its input's path; NULL in a save. */
+    const fsdp_write_options *options;
+    const char *source_path;
+
+    uint64_t max_file_size; /* 0 for the default */
+    const char *assets;     /* where its other files are; NULL for beside `source_path` */
+    fsdp_dtype cast;        /* what float tensors were cast to, if they were */
 } fsdp_target;
 
 /* How a format that writes directories names its files: all that the commit needs to know. */
@@ -43,8 +48,15 @@ typedef struct fsdp_scheme {
     const char *marker;        /* its arrival is the commit */
     const char *marker_prefix; /* until then it is called <prefix><save id>.tmp */
     bool (*is_data_file)(fsdp_save_id *id, const char *name);
-    fsdp_status (*read_marker_id)(fsdp_save_id *id, const char *directory, fsdp_error *err);
+    fsdp_status (*read_marker_id)(fsdp_save_id *id, const char *path, fsdp_error *err);
 } fsdp_scheme;
+
+/* The save that the directory's marker names. FSDP_ERR_NOT_FOUND if there is no marker. */
+static inline fsdp_status fsdp_committed_id(fsdp_save_id *id, const fsdp_scheme *scheme,
+                                            const char *directory, fsdp_error *err)
+{
+    return scheme->read_marker_id(id, fsdp_path_in(directory, "%s", scheme->marker).text, err);
+}
 
 typedef struct fsdp_format {
     const char *name;
@@ -58,18 +70,32 @@ typedef struct fsdp_format {
     /* Fills a source that has its path and an empty set of files. Need not index the catalog. */
     fsdp_status (*open)(fsdp_source *source, const fsdp_buf *index, fsdp_error *err);
 
+    /* Its files make a directory its own. Another format's may be strays beside a checkpoint. */
+    bool owns_directory;
+    bool is_native;  /* only this library writes it, so all its files are known and can be pruned */
+    bool keeps_keys; /* and empty containers; other formats have only dotted names or strings */
+
+    /* What other programs call its files, besides `endings`: those that hold a checkpoint, and
+     * those that are part of a directory. Each list is NULL, or ends with NULL. */
+    const char *const *other_endings, *const *part_endings;
+
     /* Writing; all NULL if the format is only read. If create() gives a sink, the caller releases
      * it, whatever the status. */
     fsdp_status (*create)(fsdp_sink **out, const fsdp_target *target, fsdp_error *err);
     const char *const *endings; /* NULL-terminated, of the single files that it writes */
     const fsdp_scheme *scheme;  /* NULL unless it writes directories of shards */
-    /* NULL unless a merge writes a directory, with one model's weights under clean names. */
-    const fsdp_scheme *model_scheme;
+    union {
+        const fsdp_scheme *merge_scheme; /* NULL unless a merge writes a directory */
+        const fsdp_scheme *model_scheme;
+    };
     /* Optional: what it demands of an output directory, beyond what the commit does. */
     fsdp_status (*check_output)(fsdp_report *report, const char *path, bool overwrite,
                                 fsdp_error *err);
     bool compresses;
-    bool keeps_ranks; /* it stores per-rank entries as such, and the copies that differ */
+    bool weights_only;   /* it takes one model's weights, under clean names */
+    bool has_assets;     /* it heeds the options `assets` and `max_shard_size` */
+    bool never_replaces; /* its output must be new, even if overwriting is asked for */
+    bool keeps_ranks;    /* it stores per-rank entries as such, and the copies that differ */
 } fsdp_format;
 
 #endif

@@ -1,41 +1,33 @@
 #include "storage/files.h"
 
 #include "util/arena.h"
+#include "util/crc.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #define MIN_OPEN 2
 #define MAX_OPEN 1024
-#define SHARE 4 /* a set takes one in so many of the free descriptors */
-#define WRITE_BACK_STEP (8 * FSDP_MIB)
-#define EVICTION_STEP (32 * FSDP_MIB)
+#define FRACTION 4 /* a set takes one in so many of the free handles */
+#define SAMPLE_SIZE FSDP_KIB
 
 typedef struct {
     const char *path;
-    int fd; /* -1 when closed */
+    fsdp_file file;
+    fsdp_file_info info; /* from when it was opened, which pins its version */
     unsigned users;
-    bool is_opening; /* then one thread, without the lock, has `seen` and `first` to itself */
-    bool seen;
-    struct stat first; /* as it was when first seen */
-    uint64_t written;
+    bool is_opening;   /* then one thread, without the lock, has `file` and `info` to itself */
     bool close_failed; /* NFS reports lost writes when a file is closed */
 } slot;
 
 struct fsdp_files {
     pthread_mutex_t lock;
     pthread_cond_t changed; /* a file has been opened, or has lost its last user */
-    bool writable;
+    fsdp_open_mode mode;    /* in which a file that exists is opened */
     fsdp_arena paths;
     fsdp_buf slots;
-    fsdp_buf
-        open; /* the numbers of the files with a descriptor or about to get one, oldest first */
+    fsdp_buf open; /* the numbers of the files with a handle or about to get one, oldest first */
     size_t open_count, open_limit;
     size_t limit_is_for; /* so many files */
 };
@@ -55,7 +47,7 @@ fsdp_status fsdp_files_new(fsdp_files **out, bool writable, fsdp_error *err)
     pthread_mutex_init(&files->lock, NULL);
     pthread_cond_init(&files->changed, NULL);
     files->open_limit = files->limit_is_for = MIN_OPEN;
-    files->writable = writable;
+    files->mode = writable ? FSDP_TO_RESUME : FSDP_TO_READ;
     return FSDP_OK;
 }
 
@@ -64,8 +56,7 @@ void fsdp_files_free(fsdp_files *files)
     if (!files)
         return;
     for (size_t i = 0; i < fsdp_files_count(files); i++)
-        if (slot_of(files, i)->fd >= 0)
-            close(slot_of(files, i)->fd);
+        fsdp_file_close(&slot_of(files, i)->file, NULL);
     pthread_cond_destroy(&files->changed);
     pthread_mutex_destroy(&files->lock);
     fsdp_buf_free(&files->open);
@@ -77,16 +68,12 @@ void fsdp_files_free(fsdp_files *files)
 fsdp_status fsdp_files_add(fsdp_files *files, const char *directory, const char *name,
                            fsdp_error *err)
 {
-    fsdp_buf joined = {0};
-    slot added = {.fd = -1};
+    slot added = {.path = fsdp_arena_string(
+                      &files->paths, directory ? fsdp_path_in(directory, "%s", name).text : name)};
 
-    added.path = fsdp_arena_string(&files->paths,
-                                   directory ? fsdp_path_join(&joined, directory, name) : name);
     /* With room for every file in `open`, opening one needs no memory. */
-    files->slots.failed |=
-        joined.failed || !added.path || !fsdp_buf_extend(&files->open, sizeof(size_t));
+    files->slots.failed |= !added.path || !fsdp_buf_extend(&files->open, sizeof(size_t));
     fsdp_buf_add(&files->slots, &added, sizeof added);
-    fsdp_buf_free(&joined);
     return fsdp_buf_check(&files->slots, err);
 }
 
@@ -107,141 +94,122 @@ fsdp_status fsdp_files_blame(const fsdp_files *files, size_t file, fsdp_status s
     return st;
 }
 
-/* Takes the descriptor of the file at this place in `open`, for the caller to close. */
-static int withdraw(fsdp_files *files, size_t place)
+fsdp_status fsdp_files_pin(fsdp_files *files, fsdp_error *err)
 {
-    size_t *open = (size_t *)files->open.data;
-    slot *s = slot_of(files, open[place]);
-    int fd = s->fd;
+    for (size_t i = 0; i < fsdp_files_count(files); i++) {
+        slot *s = slot_of(files, i);
+        fsdp_file_info now;
+        fsdp_status st = fsdp_storage_stat(&now, s->path, err);
 
-    s->fd = -1;
-    memmove(open + place, open + place + 1, (--files->open_count - place) * sizeof *open);
-    return fd;
+        if (s->info.type == FSDP_NO_FILE)
+            s->info = now;
+        else if (st == FSDP_ERR_IO)
+            return st;
+        else if (!fsdp_same_version(&s->info.version, &now.version))
+            return fsdp_fail(err, FSDP_ERR_REPLACED, "%s " FSDP_WAS_REPLACED, s->path);
+    }
+    return FSDP_OK;
 }
 
-static size_t place_of(const fsdp_files *files, size_t file)
+/* Takes the handle of an open file, for the caller to close. */
+static fsdp_file take_handle(fsdp_files *files, slot *s)
 {
-    size_t place = files->open_count - 1;
+    size_t *open = (size_t *)files->open.data, place = --files->open_count;
+    fsdp_file taken = s->file;
 
-    while (((const size_t *)files->open.data)[place] != file)
+    while (slot_of(files, open[place]) != s)
         place--;
-    return place;
-}
-
-/* Counts no further than `enough`. */
-static size_t count_free_descriptors(size_t enough)
-{
-    struct rlimit limit = {0};
-    size_t count = 0;
-
-    getrlimit(RLIMIT_NOFILE, &limit);
-    for (int fd = (int)fsdp_min(limit.rlim_cur, INT_MAX); count < enough && fd-- > 0;)
-        count += fcntl(fd, F_GETFD) < 0;
-    return count;
+    memmove(open + place, open + place + 1, (files->open_count - place) * sizeof *open);
+    s->file.driver = NULL;
+    return taken;
 }
 
 /* A trainer may have used up most of what the process may have. Some formats add files as they
  * read, so the limit is set again each time that their number has doubled. */
-static void update_limit(fsdp_files *files)
+static void update_limit(fsdp_files *files, const fsdp_driver *driver)
 {
-    size_t count = fsdp_files_count(files), available;
+    size_t count = fsdp_files_count(files), spare;
 
     if (files->open_count < files->open_limit || count <= files->limit_is_for)
         return;
     files->limit_is_for = 2 * count;
-    available =
-        files->open_count + count_free_descriptors(SHARE * fsdp_min(files->limit_is_for, MAX_OPEN));
-    files->open_limit = fsdp_max(MIN_OPEN, fsdp_min(available / SHARE, MAX_OPEN));
+    spare = driver->limits(FRACTION * fsdp_min(files->limit_is_for, MAX_OPEN)).handles;
+    files->open_limit =
+        spare == SIZE_MAX
+            ? SIZE_MAX
+            : fsdp_max(MIN_OPEN, fsdp_min((files->open_count + spare) / FRACTION, MAX_OPEN));
 }
 
 /* Jobs visit files in cycles, so the one that was opened last will be needed last. If all are in
- * use, the limit gives way. Returns the slot whose descriptor is now in *fd, or NULL. */
-static slot *make_room(int *fd, fsdp_files *files)
+ * use, the limit gives way. Returns the slot whose handle is now in *taken, or NULL. */
+static slot *make_room(fsdp_file *taken, fsdp_files *files)
 {
     for (size_t place = files->open_count; files->open_count >= files->open_limit && place-- > 0;) {
         slot *s = slot_of(files, ((const size_t *)files->open.data)[place]);
 
         if (s->users == 0 && !s->is_opening) {
-            *fd = withdraw(files, place);
+            *taken = take_handle(files, s);
             return s;
         }
     }
     return NULL;
 }
 
-static fsdp_status open_checked(int *fd, bool *lacks_descriptor, slot *s, bool writable, int flags,
-                                fsdp_error *err)
+static fsdp_status open_pinned(slot *s, fsdp_open_mode mode, fsdp_error *err)
 {
-    struct stat now;
-    fsdp_status st = fsdp_os_open(fd, &now, s->path, flags | (writable ? O_RDWR : O_RDONLY), err);
+    fsdp_status st = fsdp_file_open(&s->file, &s->info, s->path, mode, err);
 
-    *lacks_descriptor = st == FSDP_ERR_IO && (errno == EMFILE || errno == ENFILE);
-    if (st == FSDP_ERR_NOT_FOUND && (s->seen || writable))
+    if (st == FSDP_ERR_NOT_FOUND && (s->info.type != FSDP_NO_FILE || mode != FSDP_TO_READ))
         return fsdp_fail(err, FSDP_ERR_REPLACED, "it was removed while in use");
-    if (st == FSDP_ERR_NOT_FOUND)
-        return fsdp_damaged(err, "the file is missing");
-    if (st != FSDP_OK)
-        return st;
-    if (s->seen && !writable && !fsdp_same_version(&s->first, &now)) {
-        close(*fd);
-        return fsdp_fail(err, FSDP_ERR_REPLACED, "it was replaced while being read; try again");
-    }
-    if (!s->seen)
-        s->first = now;
-    s->seen = true;
-    return FSDP_OK;
+    return st == FSDP_ERR_NOT_FOUND ? fsdp_damaged(err, "the file is missing") : st;
 }
 
 /* Gives up the lock meanwhile: on a network filesystem, a close and an open are round trips. */
-static fsdp_status open_slot(bool *lacks_descriptor, fsdp_files *files, size_t file, int flags,
-                             fsdp_error *err)
+static fsdp_status open_slot(fsdp_files *files, size_t file, fsdp_open_mode mode, fsdp_error *err)
 {
-    int fd = -1, spare = -1;
     slot *s = slot_of(files, file), *evicted;
+    fsdp_file spare = {0};
     bool close_failed;
     fsdp_status st;
 
-    update_limit(files);
+    update_limit(files, fsdp_driver_for(s->path));
     evicted = make_room(&spare, files);
     ((size_t *)files->open.data)[files->open_count++] = file;
     s->is_opening = true;
     pthread_mutex_unlock(&files->lock);
-    close_failed = evicted && fsdp_os_close(spare, NULL) != FSDP_OK;
-    st = open_checked(&fd, lacks_descriptor, s, files->writable, flags, err);
+    close_failed = fsdp_file_close(&spare, NULL) != FSDP_OK;
+    st = open_pinned(s, mode, err);
     pthread_mutex_lock(&files->lock);
-    if (close_failed)
+    if (evicted && close_failed)
         evicted->close_failed = true;
-    if (st == FSDP_OK)
-        s->fd = fd;
-    else
-        withdraw(files, place_of(files, file));
+    if (st != FSDP_OK)
+        take_handle(files, s);
     s->is_opening = false;
     pthread_cond_broadcast(&files->changed);
     return st;
 }
 
-/* When the process is out of descriptors: closes half of ours, or else waits for another thread to
+/* When the process is out of handles: closes half of ours, or else waits for another thread to
  * be done with one. False if we have none. */
 static bool give_back(fsdp_files *files)
 {
     size_t before = files->open_count;
-    int fd;
+    fsdp_file taken;
 
     if (before == 0)
         return false;
     files->open_limit = fsdp_ceil_div(before, 2);
-    for (slot *s; (s = make_room(&fd, files));)
-        s->close_failed |= fsdp_os_close(fd, NULL) != FSDP_OK;
+    for (slot *s; (s = make_room(&taken, files));)
+        s->close_failed |= fsdp_file_close(&taken, NULL) != FSDP_OK;
     if (files->open_count == before)
         pthread_cond_wait(&files->changed, &files->lock);
     return true;
 }
 
-/* Keeps the file's descriptor open until release(). */
-static fsdp_status acquire(fsdp_files *files, size_t file, int flags, fsdp_error *err)
+/* Keeps the file open until release(). */
+static fsdp_status acquire(fsdp_files *files, size_t file, fsdp_open_mode mode, fsdp_error *err)
 {
     slot *s = slot_of(files, file);
-    bool lacks_descriptor;
     fsdp_error cause;
     fsdp_status st;
 
@@ -249,104 +217,95 @@ static fsdp_status acquire(fsdp_files *files, size_t file, int flags, fsdp_error
     do {
         while (s->is_opening)
             pthread_cond_wait(&files->changed, &files->lock);
-        lacks_descriptor = false;
-        st = s->fd < 0 ? open_slot(&lacks_descriptor, files, file, flags, &cause) : FSDP_OK;
-    } while (lacks_descriptor && give_back(files));
+        st = s->file.driver ? FSDP_OK : open_slot(files, file, mode, &cause);
+    } while (s->file.lacks_handle && give_back(files));
     if (st == FSDP_OK)
         s->users++;
     pthread_mutex_unlock(&files->lock);
     return st == FSDP_OK ? st : fsdp_error_pass(err, &cause);
 }
 
-static void release(fsdp_files *files, size_t file)
+/* Returns `st`. */
+static fsdp_status release(fsdp_files *files, size_t file, fsdp_status st)
 {
     pthread_mutex_lock(&files->lock);
     if (--slot_of(files, file)->users == 0)
         pthread_cond_broadcast(&files->changed);
     pthread_mutex_unlock(&files->lock);
+    return st;
 }
 
 fsdp_status fsdp_files_size(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err)
 {
-    fsdp_status st = acquire(files, file, 0, err);
+    fsdp_status st = acquire(files, file, files->mode, err);
 
     if (st != FSDP_OK)
         return st;
-    *out = (uint64_t)slot_of(files, file)->first.st_size;
-    release(files, file);
-    return FSDP_OK;
+    *out = slot_of(files, file)->info.size;
+    return release(files, file, st);
 }
 
 fsdp_status fsdp_files_read(fsdp_files *files, size_t file, uint64_t offset, size_t size,
                             void *data, fsdp_error *err)
 {
-    fsdp_status st = acquire(files, file, 0, err);
+    const fsdp_file *f = &slot_of(files, file)->file;
+    fsdp_status st = acquire(files, file, files->mode, err);
 
-    if (st != FSDP_OK)
-        return st;
-    st = fsdp_os_read(slot_of(files, file)->fd, offset, size, data, err);
-    release(files, file);
+    return st == FSDP_OK ? release(files, file, f->driver->read(f, offset, size, data, err)) : st;
+}
+
+/* The end of a zip has checksums of its contents; that of other files has data. */
+fsdp_status fsdp_files_sample(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err)
+{
+    char tail[SAMPLE_SIZE];
+    uint64_t file_size = 0;
+    fsdp_status st = fsdp_files_size(&file_size, files, file, err);
+    size_t size = fsdp_min(file_size, sizeof tail);
+
+    *out = 0;
+    if (st == FSDP_ERR_DAMAGED)
+        return FSDP_OK;
+    if (st == FSDP_OK)
+        st = fsdp_files_read(files, file, file_size - size, size, tail, err);
+    if (st == FSDP_OK)
+        *out = fsdp_crc64(file_size, tail, size);
     return st;
 }
 
 fsdp_status fsdp_files_create(fsdp_files *files, size_t file, fsdp_error *err)
 {
-    fsdp_status st = acquire(files, file, O_CREAT | O_EXCL, err);
+    fsdp_status st = acquire(files, file, FSDP_TO_CREATE, err);
 
-    if (st == FSDP_OK)
-        release(files, file);
-    return st;
-}
-
-/* Starts the write-back early, and gives up the pages that it has cleaned. They are then reused
- * instead of fresh ones, and the trainer's own cache stays. The start of the file, where a table
- * may be, is kept. Both are hints: they wait for nothing, and fsync still reports what goes wrong.
- */
-static void advise(fsdp_files *files, slot *s, uint64_t offset, size_t size)
-{
-    uint64_t before;
-
-    pthread_mutex_lock(&files->lock);
-    before = s->written;
-    s->written += size;
-    pthread_mutex_unlock(&files->lock);
-    if (before % WRITE_BACK_STEP + size >= WRITE_BACK_STEP)
-        sync_file_range(s->fd, 0, 0, SYNC_FILE_RANGE_WRITE);
-    if (before % EVICTION_STEP + size >= EVICTION_STEP && offset > 2 * EVICTION_STEP)
-        posix_fadvise(s->fd, EVICTION_STEP, (off_t)(offset - 2 * EVICTION_STEP),
-                      POSIX_FADV_DONTNEED);
+    return st == FSDP_OK ? release(files, file, st) : st;
 }
 
 fsdp_status fsdp_files_write(fsdp_files *files, size_t file, uint64_t offset, size_t size,
                              const void *data, fsdp_error *err)
 {
-    slot *s = slot_of(files, file);
-    fsdp_status st = acquire(files, file, 0, err);
+    fsdp_file *f = &slot_of(files, file)->file;
+    fsdp_status st = acquire(files, file, files->mode, err);
 
-    if (st != FSDP_OK)
-        return st;
-    st = fsdp_os_write(s->fd, offset, size, data, err);
-    if (st == FSDP_OK)
-        advise(files, s, offset, size);
-    release(files, file);
-    return st;
+    return st == FSDP_OK ? release(files, file, f->driver->write(f, offset, size, data, err)) : st;
 }
 
 fsdp_status fsdp_files_finish(fsdp_files *files, size_t file, fsdp_error *err)
 {
     slot *s = slot_of(files, file);
-    fsdp_status st = acquire(files, file, 0, err);
+    fsdp_status st = acquire(files, file, files->mode, err);
 
     if (st != FSDP_OK)
         return st;
-    st = fsdp_os_sync(s->fd, err);
+    st = s->file.driver->finish(&s->file, err);
     pthread_mutex_lock(&files->lock);
     s->users--;
     pthread_cond_broadcast(&files->changed);
     if (st == FSDP_OK && s->close_failed)
         st = fsdp_fail(err, FSDP_ERR_IO, "an earlier write to it was lost");
-    if (st == FSDP_OK)
-        st = fsdp_os_close(withdraw(files, place_of(files, file)), err);
+    if (st == FSDP_OK) {
+        fsdp_file taken = take_handle(files, s);
+
+        st = fsdp_file_close(&taken, err);
+    }
     pthread_mutex_unlock(&files->lock);
     return st;
 }

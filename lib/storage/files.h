@@ -1,4 +1,4 @@
-/* The numbered data files of one checkpoint, behind a bounded number of descriptors. Once all are
+/* The numbered data files of one checkpoint, behind a bounded number of handles. Once all are
  * added, any thread may use them. A file that was closed to make room must still be the same
  * file when it is opened again, or the call fails with FSDP_ERR_REPLACED.
  *
@@ -23,15 +23,24 @@ const char *fsdp_files_path(const fsdp_files *files, size_t file);
 /* If `st` is a failure, puts the file's path before the message. Returns `st`. */
 fsdp_status fsdp_files_blame(const fsdp_files *files, size_t file, fsdp_status st, fsdp_error *err);
 
+/* Pins the version that each file has now, without opening it: reading another is then
+ * FSDP_ERR_REPLACED. So is this call, which names the file, if one that was pinned has changed or
+ * gone. An absent file stays unpinned. No other thread may be using the set. */
+fsdp_status fsdp_files_pin(fsdp_files *files, fsdp_error *err);
+
 /* A file that is absent is FSDP_ERR_DAMAGED, as is one that ends before the bytes asked for. */
 fsdp_status fsdp_files_size(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err);
 fsdp_status fsdp_files_read(fsdp_files *files, size_t file, uint64_t offset, size_t size,
                             void *data, fsdp_error *err);
 
-/* Creates the file, which must not exist, with mode 0666 less the umask. */
+/* A checksum of the file's size and last bytes, or 0 if it is absent. Unlike a version token it is
+ * the same on every host and for every copy, so ranks can tell by it that they have one file. */
+fsdp_status fsdp_files_sample(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err);
+
+/* Creates the file, which must not exist. */
 fsdp_status fsdp_files_create(fsdp_files *files, size_t file, fsdp_error *err);
 
-/* Starts write-back as it goes, so that the disk works while we do. */
+/* Each byte once, in any order. What is written cannot be read back. */
 fsdp_status fsdp_files_write(fsdp_files *files, size_t file, uint64_t offset, size_t size,
                              const void *data, fsdp_error *err);
 

@@ -1,4 +1,9 @@
 library_sources += files(
+  'drivers.c',
   'files.c',
-  'os.c',
+  'path.c',
+  'posix.c',
+  'posix_filesystem.c',
+  'save_id.c',
+  'storage.c',
 )

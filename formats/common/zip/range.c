@@ -1,10 +1,7 @@
 #include "formats/common/zip/range.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 #include <zstd.h>
 
 #define STEP (64 * FSDP_KIB)
@@ -158,48 +155,22 @@ fsdp_status fsdp_range_read(fsdp_range *range, uint64_t offset, size_t size, voi
     if (!range->extent.is_zstd)
         return fsdp_files_read(range->files, range->extent.file, range->extent.offset + offset,
                                size, data, err);
-    if (range->is_spooled)
-        return fsdp_os_read(range->spool, range->spool_offset + offset, size, data, err);
+    if (range->spool)
+        return range->spool->driver->read(range->spool, range->spool_offset + offset, size, data,
+                                          err);
     if (offset < tail_start)
         return read_stream(range, offset, size, data, err);
     memcpy(data, range->tail.data + (offset - tail_start), size);
     return FSDP_OK;
 }
 
-/* /var/tmp rather than /tmp, which is often memory. */
-static const char *spool_directory(void)
-{
-    const char *directory = secure_getenv("TMPDIR");
-
-    return directory && *directory ? directory : "/var/tmp";
-}
-
-static fsdp_status open_spool(fsdp_spool *spool, fsdp_error *err)
-{
-    fsdp_buf path = {0};
-    fsdp_status st;
-
-    fsdp_path_join(&path, spool_directory(), "fsdp-ckpt.XXXXXX");
-    st = fsdp_buf_check(&path, err);
-    if (st == FSDP_OK) {
-        spool->fd = mkostemp(path.data, O_CLOEXEC);
-        spool->is_open = spool->fd >= 0;
-        if (spool->is_open)
-            unlink(path.data);
-        else
-            st = fsdp_fail_errno(err, errno, "cannot create a file");
-    }
-    fsdp_buf_free(&path);
-    return st;
-}
-
 fsdp_status fsdp_range_spool(fsdp_range *range, fsdp_spool *spool, fsdp_error *err)
 {
     fsdp_status st;
 
-    if (!range->extent.is_zstd || range->is_spooled || range->tail.size == range->size)
+    if (!range->extent.is_zstd || range->spool || range->tail.size == range->size)
         return FSDP_OK;
-    st = spool->is_open ? FSDP_OK : open_spool(spool, err);
+    st = spool->file.driver ? FSDP_OK : fsdp_scratch_open(&spool->file, err);
     if (st == FSDP_OK)
         st = restart(range, err);
     for (uint64_t at = 0; st == FSDP_OK && at < range->size; at += STEP) {
@@ -207,16 +178,16 @@ fsdp_status fsdp_range_spool(fsdp_range *range, fsdp_spool *spool, fsdp_error *e
 
         st = pull_exactly(range, range->stream->scratch, size, err);
         if (st == FSDP_OK)
-            st = fsdp_os_write(spool->fd, spool->size + at, size, range->stream->scratch, err);
+            st = spool->file.driver->write(&spool->file, spool->size + at, size,
+                                           range->stream->scratch, err);
     }
     fsdp_range_close(range);
     if (st == FSDP_ERR_IO)
         fsdp_error_prefix(err, "decompressing into %s (set TMPDIR to use another place)",
-                          spool_directory());
+                          fsdp_scratch_directory());
     if (st != FSDP_OK)
         return st;
-    range->is_spooled = true;
-    range->spool = spool->fd;
+    range->spool = &spool->file;
     range->spool_offset = spool->size;
     spool->size += range->size;
     return FSDP_OK;
@@ -224,7 +195,6 @@ fsdp_status fsdp_range_spool(fsdp_range *range, fsdp_spool *spool, fsdp_error *e
 
 void fsdp_spool_close(fsdp_spool *spool)
 {
-    if (spool->is_open)
-        close(spool->fd);
-    *spool = (fsdp_spool){0};
+    fsdp_file_close(&spool->file, NULL);
+    spool->size = 0;
 }

@@ -1,4 +1,4 @@
-/* A stretch of a file, read as it is or through the zstd frame that it is. */
+/* A range of a file, read as it is or through the zstd frame that it is. */
 #ifndef FSDP_FORMATS_COMMON_ZIP_RANGE_H
 #define FSDP_FORMATS_COMMON_ZIP_RANGE_H
 
@@ -23,9 +23,8 @@ typedef struct fsdp_range {
     bool salvages; /* set it to have a damaged archive opened for the entries that are left */
 
     struct fsdp_stream *stream;
-    fsdp_buf tail; /* the contents' last bytes, where a zip has its directory */
-    bool is_spooled;
-    int spool;
+    fsdp_buf tail;          /* the contents' last bytes, where a zip has its directory */
+    const fsdp_file *spool; /* unless NULL, it has the contents */
     uint64_t spool_offset;
 } fsdp_range;
 
@@ -40,8 +39,7 @@ fsdp_status fsdp_range_read(fsdp_range *range, uint64_t offset, size_t size, voi
 
 /* A nameless temporary file. Start from {0}. */
 typedef struct fsdp_spool {
-    bool is_open;
-    int fd;
+    fsdp_file file;
     uint64_t size;
 } fsdp_spool;
 
