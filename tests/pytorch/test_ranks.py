@@ -145,3 +145,28 @@ def test_a_subgroup_saves_alone_and_differing_replicas_are_reported():
     run(3, ranks)
     with fsdp_ckpt.open("ckpt") as checkpoint:
         assert [copy[...] for copy in checkpoint["w"]] == checkpoint["mine"] == [1, 2]
+
+
+def test_an_exception_of_the_user_s_reaches_the_other_ranks_by_name():
+    class Broken:
+        def state_dict(self):
+            if dist.get_rank() == 1:
+                raise KeyError("é" * 5000)
+            return {}
+
+        def load_state_dict(self, state): ...
+
+    def ranks(rank):
+        with pytest.raises(Exception, match="é{400}") as caught:
+            fsdp_ckpt.save("refused", {"broken": Broken()})
+        if rank != 1:
+            assert caught.type is fsdp_ckpt.Error
+            assert str(caught.value).startswith("rank 1: KeyError: ")
+        value = [bytes(range(256)) * 40_000]  # larger than a value in the store may be
+        fsdp_ckpt.save("ckpt", {"value": PerRank(value)})
+        loaded = {"value": PerRank(None)}
+        fsdp_ckpt.load("ckpt", loaded)
+        assert loaded["value"].value == value
+
+    run(2, ranks)
+    assert os.listdir() == ["ckpt"]

@@ -86,20 +86,15 @@ class Pending:
         handle = Handle(lib.fsdp_report_free)
         channel = ranks.channel and ranks.channel.background
         try:
-            with channel.explaining() if channel else contextlib.nullcontext():
+            with channel.in_use(ranks.timeout) if channel else contextlib.nullcontext():
                 call(lib.fsdp_saver_wait, handle.out, ranks.saver)
         except Error as error:
             self._outcome = self._guard.explain(error) or error.with_traceback(None)
-            if not self._guard.has_failed:
-                error.__cause__ = next(iter(self._job.failures), None)
-            if channel:
-                channel.abandon()
+            error.__cause__ = next(iter(self._job.failures), None)
         else:
             self._outcome = read_report(handle) if handle.is_set() else Report()
             self._mark_retrieved()
-            if channel:
-                channel.flush(ranks.timeout)
-        self._guard.close()
+        self._guard.versions = None
 
     def _mark_retrieved(self) -> None:
         if self in _UNRETRIEVED:

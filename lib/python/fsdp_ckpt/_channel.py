@@ -60,18 +60,6 @@ class Channel:
             self._cause = from_status(*json.loads(cause))
         return self._cause
 
-    @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        """The C library blames whichever rank it was waiting for. We may know better."""
-        try:
-            yield
-        except (CancelledError, CommError, RankTimeoutError) as error:
-            if self.store.is_stuck():
-                raise RankTimeoutError(f"{FROZEN} ({error})") from None
-            with contextlib.suppress(Error):
-                self._read_cause()
-            raise self._cause or error from None
-
     def wait_until(self, get: Callable[[], T], deadline: float) -> T | None:
         """Like poll(), but it raises at Ctrl-C, or once a rank has aborted."""
         start = time.monotonic()
@@ -139,18 +127,40 @@ class Channel:
         self.background = Channel(self.store.connect_again(self.timeout), prefix, self.rank)
         return self.background
 
-    def flush(self, timeout: float) -> None:
+    def _flush(self, timeout: float) -> None:
         """Rank 0 may host the store and be about to exit, so it waits until all has been read."""
         deadline = time.monotonic() + timeout
         with contextlib.suppress(Error):
             for peer, count in self._sent.items() if self.rank == 0 else ():
                 poll(partial(self._is_read, peer, count - 1, deadline), deadline)
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         """After a failure, deletes the messages that this rank will never read."""
         self.gloo = None  # which closes its connections
-        self.flush(1)
+        self._flush(1)
         with contextlib.suppress(Error):
             for peer in {*self._sent, *self._received}:
                 while self._pop(peer):
                     pass
+
+    @contextlib.contextmanager
+    def in_use(self, timeout: float, *, goes_on: bool = False) -> Iterator[None]:
+        """Around a call. If it `goes_on` in the background, rank 0 hears from the others again
+        before it can exit, so it need not wait now until they have read its last message."""
+        self.timeout, self.is_gathering = timeout, False
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._abandon)
+            try:
+                yield
+            except (CancelledError, CommError, RankTimeoutError) as error:
+                # The library blames whichever rank it was waiting for. We may know better.
+                if self.store.is_stuck():
+                    raise RankTimeoutError(f"{FROZEN} ({error})") from None
+                with contextlib.suppress(Error):
+                    self._read_cause()
+                if self._cause and self._cause is not error:
+                    raise self._cause from error
+                raise
+            on_failure.pop_all()
+        if not goes_on:
+            self._flush(timeout)

@@ -28,18 +28,11 @@ class Guard:
         self._channel, self._rank, self._timeout = ranks.channel, ranks.rank, ranks.timeout
         self._key = f"fsdp-ckpt/{ranks.name}/changed/{next(ranks.background_saves)}"
 
-    @property
-    def has_failed(self) -> bool:
-        return self._failure is not None
-
     def record(self, tree: Any) -> None:
         if "torch" in sys.modules:
             from ._torch.versions import Versions
 
             self.versions = Versions(tree)
-
-    def close(self) -> None:
-        self.versions = None
 
     def _check(self) -> None:
         with self._lock:
@@ -50,7 +43,7 @@ class Guard:
                     "nothing was committed. Call wait_staged() before a write outside "
                     "optimizer.step(), or leave out lazy=True"
                 )
-            self.close()
+            self.versions = None
 
     @contextlib.contextmanager
     def idling(self) -> Iterator[None]:

@@ -49,9 +49,6 @@ class Ranks:
     def link(self) -> "Ranks":  # TEMPORARY
         return self
 
-    def _explaining(self) -> contextlib.AbstractContextManager[None]:
-        return self.channel.explaining() if self.channel else contextlib.nullcontext()
-
     @contextlib.contextmanager
     def together(self, decide: Decide = lambda said: None) -> Iterator[Round]:
         """A block of local work. If it raises on any rank, it raises on all.
@@ -66,14 +63,12 @@ class Ranks:
             with contextlib.suppress(Error):
                 hold_round(self.comm, self.timeout, error, decide)
             raise
-        with self._explaining():
-            this.decision = hold_round(self.comm, self.timeout, this.mine, decide)
+        this.decision = hold_round(self.comm, self.timeout, this.mine, decide)
 
     def run(self, job: Job, function: Callable[..., int], *arguments: Any) -> None:
         """A collective call of the C library."""
         _signals.raise_if_interrupted()
-        with self._explaining():
-            job.run(function, *arguments)
+        job.run(function, *arguments)
 
     def expect_bulk(self) -> None:
         """Tensor data is about to travel, so gives it a gloo group of our own."""
@@ -117,6 +112,20 @@ class Group:
             self.ranks = Ranks(name, self._store, self.rank, self.size)
         self.ranks.timeout = timeout
         return self.ranks
+
+    @contextlib.contextmanager
+    def calling(self, ranks: Ranks, goes_on: bool) -> Iterator[None]:
+        channel = ranks.channel
+        with (
+            channel.in_use(ranks.timeout, goes_on=goes_on) if channel else contextlib.nullcontext()
+        ):
+            try:
+                yield
+            except BaseException as error:
+                self.ranks = None
+                if channel and (_signals.is_interrupted() or not isinstance(error, Exception)):
+                    channel.interrupt()
+                raise
 
 
 class _Alone:
@@ -162,32 +171,10 @@ def group_of(group: Any, tag: str = "main") -> Group:
 
 
 @contextlib.contextmanager
-def _calling(group: Group, ranks: Ranks, goes_on: bool) -> Iterator[None]:
-    channel = ranks.channel
-    if channel:
-        channel.timeout, channel.is_gathering = ranks.timeout, False
-    try:
-        yield
-    except BaseException as error:
-        group.ranks = None
-        if channel and (_signals.is_interrupted() or not isinstance(error, Exception)):
-            channel.interrupt()
-        if channel:
-            channel.abandon()
-        raise
-    if channel and not goes_on:
-        channel.flush(ranks.timeout)
-
-
-@contextlib.contextmanager
 def collective(
     group: Group, what: str, timeout: float, *, path: object = "", goes_on: bool = False
 ) -> Iterator[Ranks]:
-    """One collective call, which defers signal handlers. `path` tells a handler's save from it.
-
-    If it `goes_on` in the background, rank 0 hears from the others again before it can exit, so it
-    need not wait now until they have read its last message.
-    """
+    """One collective call, which defers signal handlers. `path` tells a handler's save from it."""
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     timeout = min(timeout, _MAX_TIMEOUT)
@@ -200,7 +187,7 @@ def collective(
                 if group.pending:
                     group.pending._wait()
                 if ranks := group.meet(what, str(path), timeout):
-                    with _calling(group, ranks, goes_on):
+                    with group.calling(ranks, goes_on):
                         yield ranks
             finally:
                 group.lock.release()

@@ -57,7 +57,7 @@ class Rendezvous:
         self._deadline = self._start + timeout * (2 if self._rank else 1)
         self._outbox: defaultdict[int, bytes] = defaultdict(bytes)
         self._inbox: dict[int, io.BytesIO] | None = None
-        self._hellos: dict[int, bytes] = {}
+        self._claimed: dict[int, bytes] = {}
         self._failures: list[Exception] = []
         self._store.try_again()
         comm = new_comm(self, self._rank, self._size)
@@ -66,11 +66,11 @@ class Rendezvous:
         except Error:
             if self._failures:
                 raise self._failures.pop() from None
-            keys = self._answer(self._hellos, self._outbox)
+            keys = self._answer(self._claimed, self._outbox)
             # We may host the store, and exit.
             poll(lambda: not any(self._store.has([key]) for key in keys), time.monotonic() + 1)
             raise
-        self._answer(self._hellos, self._outbox)
+        self._answer(self._claimed, self._outbox)
         return chosen
 
     def transfer(self, sends: bool, peer: int, address: int, size: int, timeout: float) -> None:
@@ -139,18 +139,17 @@ class Rendezvous:
                 if self._must_withdraw():
                     raise Withdrawn
                 hellos = self._await_hellos()
-            claimed = {
+            self._claimed = {
                 rank: hello
                 for rank, hello in hellos.items()
                 if self._store.call(partial(_claim, self._keys[rank], hello), self._deadline)
             }
-            if claimed == hellos:
-                self._hellos = hellos
+            if self._claimed == hellos:
                 return {
                     rank: io.BytesIO(bytes.fromhex(json.loads(hello)["message"]))
                     for rank, hello in hellos.items()
                 }
-            self._answer(claimed, {})
+            self._answer(self._claimed, {})
 
     def _attend(self) -> dict[int, io.BytesIO]:
         key, reply = self._keys[self._rank], f"{self._prefix}/{uuid.uuid4().hex}"
