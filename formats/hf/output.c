@@ -111,8 +111,8 @@ fsdp_status fsdp_hf_check_output(fsdp_report *report, const char *path, bool ove
     return st;
 }
 
-fsdp_status fsdp_hf_stage(fsdp_hf_output *output, fsdp_files *files, const char *name,
-                          fsdp_error *err)
+fsdp_status fsdp_hf_add_part(fsdp_hf_output *output, fsdp_files *files, const char *name,
+                             fsdp_error *err)
 {
     size_t number = 0;
     fsdp_status st = fsdp_intern(&number, &output->names, name, strlen(name), err);
@@ -124,7 +124,7 @@ fsdp_status fsdp_hf_stage(fsdp_hf_output *output, fsdp_files *files, const char 
     return st == FSDP_OK ? fsdp_files_add(files, NULL, part.text, err) : st;
 }
 
-fsdp_status fsdp_hf_reveal(fsdp_hf_output *output, const fsdp_files *files, fsdp_error *err)
+fsdp_status fsdp_hf_publish_parts(fsdp_hf_output *output, const fsdp_files *files, fsdp_error *err)
 {
     const char *directory = output->directory;
     fsdp_status st = FSDP_OK;

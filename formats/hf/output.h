@@ -29,13 +29,16 @@ typedef struct fsdp_hf_output {
 } fsdp_hf_output;
 
 /* Adds a part to `files`, which has nothing else. */
-fsdp_status fsdp_hf_stage(fsdp_hf_output *output, fsdp_files *files, const char *name,
-                          fsdp_error *err);
+fsdp_status fsdp_hf_add_part(fsdp_hf_output *output, fsdp_files *files, const char *name,
+                             fsdp_error *err);
 
 /* Steps 2 and 3, once the files are finished. */
-fsdp_status fsdp_hf_reveal(fsdp_hf_output *output, const fsdp_files *files, fsdp_error *err);
+fsdp_status fsdp_hf_publish_parts(fsdp_hf_output *output, const fsdp_files *files, fsdp_error *err);
 
 /* After step 4, or a failure anywhere. */
 void fsdp_hf_output_end(fsdp_hf_output *output);
+
+#define fsdp_hf_stage fsdp_hf_add_part
+#define fsdp_hf_reveal fsdp_hf_publish_parts
 
 #endif
