@@ -1,9 +1,7 @@
 /* The merge and reshard commands. */
 #include "job.h"
 #include "progress.h"
-#include "text.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -92,8 +90,7 @@ static void print_report(const arguments *args, const fsdp_report *report,
         fsdp_json_close(json, '}');
         return;
     }
-    line = describe_counts(summary);
-    extend(&line, ", %s", show_bytes(summary->bytes).text);
+    line = formatted("%s, %s", show_counts(summary).text, show_bytes(summary->bytes).text);
     if (args->world_size > 0)
         extend(&line, " in %s", show_some(args->world_size, "shard").text);
     if (omits)

@@ -1,11 +1,8 @@
 /* The diff command. */
 #include "job.h"
 #include "progress.h"
-#include "text.h"
 
 #include <fnmatch.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 static bool has_no_common_name(const fsdp_report *report)
@@ -25,7 +22,6 @@ static bool has_no_common_name(const fsdp_report *report)
 static void print_report(const arguments *args, const fsdp_report *report, bool tolerant)
 {
     const fsdp_summary *summary = fsdp_report_summary(report);
-    char *counts;
 
     if (args->json) {
         fsdp_json_open(json, NULL, '{');
@@ -34,13 +30,12 @@ static void print_report(const arguments *args, const fsdp_report *report, bool 
         fsdp_json_close(json, '}');
         return;
     }
-    counts = describe_counts(summary);
     say_findings(report, true, "");
     if (summary->problems > 0)
-        say("different: %s among %s", show_some(summary->problems, "difference").text, counts);
+        say("different: %s among %s", show_some(summary->problems, "difference").text,
+            show_counts(summary).text);
     else
-        say("equal%s: %s", tolerant ? " within the tolerance" : "", counts);
-    free(counts);
+        say("equal%s: %s", tolerant ? " within the tolerance" : "", show_counts(summary).text);
     fflush(stdout);
     if (has_no_common_name(report))
         complain("note: no name is on both sides; see --select-a, --select-b and --clean-names");

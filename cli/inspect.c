@@ -2,7 +2,6 @@
 
 #include "job.h"
 #include "progress.h"
-#include "text.h"
 
 #include <errno.h>
 #include <unistd.h>

@@ -1,7 +1,5 @@
 #include "job.h"
 
-#include "text.h"
-
 #include <stdarg.h>
 #include <string.h>
 
@@ -117,11 +115,11 @@ void say_findings(const fsdp_report *report, bool problems, const char *prefix)
             say("%s%s", prefix, finding->message);
 }
 
-char *describe_counts(const fsdp_summary *summary)
+phrase show_counts(const fsdp_summary *summary)
 {
-    char *text = formatted("%s", show_some(summary->tensors, "tensor").text);
+    phrase out = show_some(summary->tensors, "tensor");
 
     if (summary->values > 0)
-        extend(&text, " and %s", show_some(summary->values, "value").text);
-    return text;
+        sprintf(strchr(out.text, '\0'), " and %.24s", show_some(summary->values, "value").text);
+    return out;
 }

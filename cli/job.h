@@ -3,6 +3,7 @@
 #define CLI_JOB_H
 
 #include "emit.h"
+#include "text.h"
 
 /* Opens operand `index` with the selection options. */
 fsdp_status open_input(fsdp_checkpoint **out, const arguments *args, size_t index, uint64_t flags,
@@ -33,7 +34,7 @@ void emit_report(const fsdp_report *report, const char *problems_key);
 /* Prints the messages of the problems, or of the other findings. */
 void say_findings(const fsdp_report *report, bool problems, const char *prefix);
 
-/* "28 tensors and 36 values". Free it. */
-char *describe_counts(const fsdp_summary *summary);
+/* "28 tensors and 36 values". */
+phrase show_counts(const fsdp_summary *summary);
 
 #endif

@@ -1,7 +1,6 @@
 #include "list.h"
 #include "job.h"
 #include "table.h"
-#include "text.h"
 
 #include <string.h>
 #include <time.h>

@@ -1,7 +1,6 @@
 /* The prune command. */
 #include "job.h"
 #include "list.h"
-#include "text.h"
 
 static void print_outcome(const arguments *args, const fsdp_history *history)
 {

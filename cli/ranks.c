@@ -2,34 +2,15 @@
 
 #include "job.h"
 #include "progress.h"
-#include "text.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define LIBRARY "libfsdp-ckpt-mpi.so.0"
 
 /* fsdp_mpi_start(), whose header needs MPI's. */
 typedef fsdp_status (*start_fn)(const fsdp_comm_ops **ops, void **context, size_t *rank,
                                 size_t *world_size, fsdp_error *err);
-
-/* The one beside the main library, or else any that the loader finds. MPI's plugins need its
- * symbols to be global. */
-static void *load_library(void)
-{
-    const char *slash;
-    void *library = NULL;
-    Dl_info ours;
-
-    if (dladdr(fsdp_version(), &ours) && (slash = strrchr(ours.dli_fname, '/'))) {
-        char *path = formatted("%.*s/" LIBRARY, (int)(slash - ours.dli_fname), ours.dli_fname);
-
-        library = dlopen(path, RTLD_NOW | RTLD_GLOBAL);
-        free(path);
-    }
-    return library ? library : dlopen(LIBRARY, RTLD_NOW | RTLD_GLOBAL);
-}
 
 /* Under the launcher of another MPI, each process takes itself for the whole job. */
 static const char *launched_ranks(void)
@@ -44,7 +25,8 @@ static const char *launched_ranks(void)
 
 static int join(arguments *args)
 {
-    void *library = load_library(), *context;
+    /* The loader looks where it found the main library. MPI's plugins need global symbols. */
+    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_GLOBAL), *context;
     start_fn start = library ? (start_fn)dlsym(library, "fsdp_mpi_start") : NULL;
     const fsdp_comm_ops *ops;
     size_t rank, size;

@@ -35,16 +35,13 @@ char *formatted(const char *format, ...)
 
 void extend(char **text, const char *format, ...)
 {
-    size_t used = *text ? strlen(*text) : 0;
+    fsdp_buf buf = {.data = *text, .size = *text ? strlen(*text) : 0};
     va_list args;
-    char *more;
 
     va_start(args, format);
-    more = formatted_from(format, args);
+    fsdp_buf_vprintf(&buf, format, args);
     va_end(args);
-    *text = must(realloc(*text, used + strlen(more) + 1));
-    memcpy(*text + used, more, strlen(more) + 1);
-    free(more);
+    *text = must(buf.failed ? NULL : buf.data);
 }
 
 char *escaped(const char *text, size_t size)

@@ -1,7 +1,6 @@
 /* The verify command. */
 #include "job.h"
 #include "progress.h"
-#include "text.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +8,6 @@
 static void print_report(const arguments *args, const fsdp_report *report)
 {
     const fsdp_summary *summary = fsdp_report_summary(report);
-    char *counts;
 
     if (args->json) {
         fsdp_json_open(json, NULL, '{');
@@ -19,26 +17,22 @@ static void print_report(const arguments *args, const fsdp_report *report)
         fsdp_json_close(json, '}');
         return;
     }
-    counts = describe_counts(summary);
     say_findings(report, true, "");
     say_findings(report, false, "note: ");
     if (summary->problems > 0)
         say("%s: FAILED, with %s", args->operands[0], show_some(summary->problems, "problem").text);
     else
-        say("%s: ok; %s, %s, fingerprint %016" PRIx64, args->operands[0], counts,
+        say("%s: ok; %s, %s, fingerprint %016" PRIx64, args->operands[0], show_counts(summary).text,
             show_bytes(summary->bytes).text, summary->fingerprint);
-    free(counts);
 }
 
 /* Damage so bad that the checkpoint does not open is reported like any other. */
-static int print_unopened(const arguments *args, const fsdp_error *err)
+static void print_unopened(const arguments *args, const fsdp_error *err)
 {
-    if (!is_rank_zero(args))
-        return EXIT_FOUND;
     if (!args->json) {
         say("%s", err->message);
         say("%s: FAILED, with 1 problem", args->operands[0]);
-        return EXIT_FOUND;
+        return;
     }
     fsdp_json_open(json, NULL, '{');
     fsdp_json_put_bool(json, "ok", false);
@@ -48,7 +42,6 @@ static int print_unopened(const arguments *args, const fsdp_error *err)
     emit_finding(&(fsdp_finding){.type = FSDP_FOUND_DAMAGE, .message = err->message});
     fsdp_json_close(json, ']');
     fsdp_json_close(json, '}');
-    return EXIT_FOUND;
 }
 
 static int run(const arguments *args)
@@ -75,8 +68,10 @@ static int run(const arguments *args)
         st = fsdp_verify(&report, checkpoint, &options, &err);
     end_progress(&bar);
     fsdp_close(checkpoint);
+    if (st == FSDP_ERR_DAMAGED && is_rank_zero(args))
+        print_unopened(args, &err);
     if (st != FSDP_OK)
-        return st == FSDP_ERR_DAMAGED ? print_unopened(args, &err) : job_failed(args, &err, "");
+        return st == FSDP_ERR_DAMAGED ? EXIT_FOUND : job_failed(args, &err, "");
     if (is_rank_zero(args))
         print_report(args, report);
     sound = fsdp_report_summary(report)->problems == 0;
