@@ -172,9 +172,7 @@ static fsdp_status add_mapped(fsdp_source *source, const char *name, fsdp_node *
                        fsdp_files_path(source->files, file));
         st = fsdp_node_unreadable(&node, arena, &cause, err);
     }
-    if (st == FSDP_OK &&
-        !fsdp_node_add(arena, source->catalog.root,
-                       fsdp_node_new_text(arena, FSDP_NODE_STRING, name, strlen(name)), node))
+    if (st == FSDP_OK && !fsdp_dict_add(arena, source->catalog.root, name, node))
         return fsdp_fail_memory(err);
     return st;
 }
@@ -208,10 +206,7 @@ static fsdp_status read_files(fsdp_node *by_file, fsdp_source *source, fsdp_curs
         if (st == FSDP_OK && read_weights(&weights, source, file, &cause) != FSDP_OK)
             st = has_map ? fsdp_node_unreadable(&weights, arena, &cause, err)
                          : fsdp_error_pass(err, &cause);
-        if (st == FSDP_OK && !fsdp_node_add(arena, by_file,
-                                            fsdp_node_new_text(arena, FSDP_NODE_STRING, listed.name,
-                                                               strlen(listed.name)),
-                                            weights))
+        if (st == FSDP_OK && !fsdp_dict_add(arena, by_file, listed.name, weights))
             st = fsdp_fail_memory(err);
     }
     return st;
@@ -239,7 +234,7 @@ static fsdp_status open_source(fsdp_source *source, const fsdp_buf *index, fsdp_
         st = fsdp_node_made(&catalog->root, fsdp_node_new(&catalog->arena, FSDP_NODE_DICT), err);
     if (st == FSDP_OK)
         st = read_files(&by_file, source, &in, map != NULL, err);
-    for (size_t i = 0; st == FSDP_OK && i < fsdp_node_count(map); i++)
+    for (size_t i = 0; st == FSDP_OK && map && i < map->items.count; i++)
         st = fsdp_dict_position(&file, &by_file, map->items.values[i])
                  ? add_mapped(source, map->items.keys[i]->text.data, by_file.items.values[file],
                               file, err)

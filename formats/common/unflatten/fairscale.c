@@ -6,8 +6,6 @@
 #include "formats/common/source/pieces.h"
 #include "formats/common/unflatten/members.h"
 
-#include <string.h>
-
 /* Each of a unit's names repeats its path. */
 #define MAX_PATH_SIZE FSDP_KIB
 
@@ -51,9 +49,7 @@ static fsdp_status put(unflattener *u, fsdp_node *dict, const char *name, fsdp_n
 {
     if (fsdp_dict_find(dict, name))
         return fsdp_damaged(err, "its fairscale metadata has '%s' twice", name);
-    if (u->name.failed ||
-        !fsdp_node_add(u->arena, dict,
-                       fsdp_node_new_text(u->arena, FSDP_NODE_STRING, name, strlen(name)), node))
+    if (u->name.failed || !fsdp_dict_add(u->arena, dict, name, node))
         return fsdp_fail_memory(err);
     return FSDP_OK;
 }

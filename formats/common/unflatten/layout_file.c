@@ -74,7 +74,7 @@ static void look_for_reordering(fsdp_flat_layout *out, const fsdp_node *file)
     bool ascends = false, descends = false;
 
     for (size_t i = 0; i < fsdp_node_count(file); i++) {
-        const fsdp_node *unit = file->items.values[i];
+        const fsdp_node *unit = fsdp_node_child(file, i);
 
         for (size_t k = 1; fsdp_node_key(unit, k); k++) {
             const char *first = unit->items.keys[k - 1]->text.data;
