@@ -161,3 +161,13 @@ def test_first_mistakes_get_advice_in_the_package_s_words():
         fsdp_ckpt.save("step", {"w": np.ones(2)})
     with pytest.raises(fsdp_ckpt.MismatchError, match="'optimizer.w', and has 'optim.w'"):
         fsdp_ckpt.load("step", {"optimizer": {"w": np.ones(2)}})
+
+
+@pytest.mark.parametrize("glob", ["w[^0]", "w[!0]", "w[[:alpha:]1]", r"\w1"])
+def test_a_glob_means_the_same_to_a_save_a_load_and_open(glob):
+    saved, state = ({f"w{n}": np.full(2, fill + n) for n in range(2)} for fill in (1, 7))
+    fsdp_ckpt.save("all", saved)
+    fsdp_ckpt.save("some", saved, include=glob)
+    assert list(fsdp_ckpt.open("some")) == list(fsdp_ckpt.open("all", include=glob)) == ["w1"]
+    assert fsdp_ckpt.load("all", state, include=glob).findings == []
+    assert [array[0] for array in state.values()] == [7, 2]

@@ -109,7 +109,7 @@ def quantised_state(param, rank):
 
 @pytest.mark.parametrize("wrap", ["fsdp1", "fsdp1-orig", "fsdp2"])
 def test_quantised_state_is_exact_or_refused_by_name(wrap):
-    def make():
+    def make(wrap=wrap):
         model = WRAPS[wrap](Net())
         return {"model": model, "optim": torch.optim.SGD(model.parameters())}
 
@@ -123,7 +123,7 @@ def test_quantised_state_is_exact_or_refused_by_name(wrap):
         assert fsdp_ckpt.load("ckpt", fresh).findings == []
         assert_exact(*(flattened(each["optim"].state_dict()) for each in (fresh, state)))
 
-        other = build("fsdp2" if wrap != "fsdp2" else "fsdp1-orig")
+        other = make("fsdp2" if wrap != "fsdp2" else "fsdp1-orig")
         with pytest.raises(fsdp_ckpt.MismatchError, match=r"'optim\.state\."):
             fsdp_ckpt.load("ckpt", other)
 

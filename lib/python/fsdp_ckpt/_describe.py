@@ -42,15 +42,12 @@ class Description:
     What cannot be saved is Refused, which is an error only if no filter takes it out.
     """
 
-    def __init__(
-        self, state: Any, *, local: bool = False, every_slot: bool = False, stored: bool = True
-    ) -> None:
-        """Unless it is to be `stored`, dataclasses, deques and generators stay as they are."""
+    def __init__(self, state: Any, mode: str | None = None) -> None:
+        """`mode` is a state dict's, which has dataclasses, deques and generators as they are."""
         self._torch = _torch_walker(state)
         self.walker = self._torch or Walker(state)
         self.signatures: dict[str, str] = {}
-        self.ballots, self.settle = self.signatures, self.complete
-        self._local, self._every_slot, self._stored = local, every_slot, stored
+        self._mode = mode
         self._optimizers: list[tuple[OptimizerView, dict[str, Any]]] = []
         with self.walker.recording():
             self.tree: dict[Any, Any] = self._describe(state, "", Within())
@@ -75,22 +72,20 @@ class Description:
             except Error as error:
                 return Refused(error, is_subtree=True)
             if module:
-                entries = module.local_entries() if self._local else module.entries
-                buffer = within._replace(role=ROLE_BUFFER)
+                entries = module.local_entries() if self._mode == "local" else module.entries
+                roles = within, within._replace(role=ROLE_BUFFER)
                 return {
-                    key: self._describe(
-                        c, join(name, key), buffer if module.is_buffer(key) else within
-                    )
-                    for key, c in entries.items()
+                    key: self._describe(child, join(name, key), roles[module.is_buffer(key)])
+                    for key, child in entries.items()
                 }
             if optimizer:
                 return self._describe_optimizer(optimizer, within)
-            if self._stored and (record := torch.take_generator_apart(node)):
+            if not self._mode and (record := torch.take_generator_apart(node)):
                 return Record(self._children(record, name, Within(within.per_rank, ROLE_RNG)))
         if is_stateful(node):
             return self._describe(self.walker.state_dict(node, within), name, within)
         if not is_container(node):
-            fields = self._stored and self.walker.record_of(node)
+            fields = not self._mode and self.walker.record_of(node)
             return Record(self._children(fields, name, within)) if fields else node
         children = self._children(node, name, within)
         if isinstance(node, Mapping):
@@ -117,18 +112,17 @@ class Description:
         return Record(self._children(record, name, Within(within.per_rank, role or within.role)))
 
     def _describe_optimizer(self, optimizer: "OptimizerView", within: Within) -> Any:
-        if self._local or within.per_rank:
+        if self._mode == "local" or within.per_rank:
             return self._describe_entries(optimizer.local_entries(), optimizer.name, within)
-        self.signatures.update(optimizer.signatures(self._every_slot))
+        self.signatures.update(optimizer.signatures(self._mode == "sharded"))
         self._optimizers.append((optimizer, {}))
         return self._optimizers[-1][1]
 
     def _describe_entries(self, entries: dict[str, Any], name: str, within: Within) -> Any:
         """Of an optimizer's, only the state is steady: a scheduler may write to the groups."""
+        within = Within(within.per_rank, ROLE_OPTIMIZER)
         return {
-            key: self._describe(
-                child, join(name, key), Within(within.per_rank, ROLE_OPTIMIZER, key == "state")
-            )
+            key: self._describe(child, join(name, key), within._replace(steady=key == "state"))
             for key, child in entries.items()
         }
 
@@ -171,6 +165,3 @@ def merge_signatures(by_rank: list[dict[str, str]]) -> dict[str, str]:
             if merged.setdefault(entry, signature) != signature:
                 merged[entry] = OWN
     return merged
-
-
-tally = merge_signatures

@@ -18,7 +18,7 @@ from ._describe import Description, merge_signatures
 from ._dtypes import storage_of, to_torch
 from ._errors import ArgumentError
 from ._nodes import AllRanks, TreeReader
-from ._ranks import DEFAULT_TIMEOUT, Session, session, team_of
+from ._ranks import DEFAULT_TIMEOUT, Ranks, collective, group_of
 from ._save import Mode, kind_of
 from ._tree import Held, Opaque, PerRank, Refused, Shape, items, leaves, mapped
 
@@ -45,7 +45,7 @@ def _as_it_lies(held: Held, *, alias: bool, offload: bool) -> Any:
     return tensors.take(held, alias=alias and not offload, offload=offload)
 
 
-def _sharded(ranks: Session, tree: dict[Any, Any], offload: bool) -> Any:
+def _sharded(ranks: Ranks, tree: dict[Any, Any], offload: bool) -> Any:
     """Only the members of flat parameters have to move, into chunks of their rows."""
     chunks: dict[Held, Any] = {}
     sources: dict[str, Held] = {}
@@ -64,7 +64,7 @@ def _sharded(ranks: Session, tree: dict[Any, Any], offload: bool) -> Any:
     if moves.decision:
         ranks.expect_bulk()
         options = ctypes.byref(_abi.LoadOptions(timeout=ranks.timeout))
-        ranks.run(Job(), lib.fsdp_load_dict, None, ranks.link.comm, source, target, options)
+        ranks.run(Job(), lib.fsdp_load_dict, None, ranks.comm, source, target, options)
         target.write_back()
     rest = cache(partial(_as_it_lies, alias=False, offload=offload))
     return _copied(tree, lambda held: chunks[held] if held in chunks else rest(held))
@@ -106,14 +106,14 @@ def _in_own_terms(node: Any, own: Any) -> Any:
     return copy.deepcopy(own) if isinstance(node, Opaque) and own is not None else node
 
 
-def _full(ranks: Session, tree: dict[Any, Any], rank0_only: bool, offload: bool) -> Any:
+def _full(ranks: Ranks, tree: dict[Any, Any], rank0_only: bool, offload: bool) -> Any:
     with ranks.together():
         state = State(tree)
     ranks.expect_bulk()
     flags = _abi.DICT_RANK0_ONLY * rank0_only | _abi.DICT_OFFLOAD * offload
     options = ctypes.byref(_abi.DictOptions(flags=flags, timeout=ranks.timeout))
     made = Handle(lib.fsdp_state_free)
-    ranks.run(Job(), lib.fsdp_state_dict, made.out, ranks.link.comm, state, _abi.KIND_FULL, options)
+    ranks.run(Job(), lib.fsdp_state_dict, made.out, ranks.comm, state, _abi.KIND_FULL, options)
     return _in_own_terms(TreeReader(partial(_wrap, made)).read(lib.fsdp_state_root(made)), tree)
 
 
@@ -133,13 +133,11 @@ def state_dict(
     """
     only = mode == "full" if rank0_only is None else bool(rank0_only)
     offload = mode == "full" if offload_to_cpu is None else bool(offload_to_cpu)
-    with session(team_of(group), f"state_dict(mode={mode!r})", timeout) as ranks:
+    with collective(group_of(group), f"state_dict(mode={mode!r})", timeout) as ranks:
         with ranks.together(merge_signatures) as exchange:
             if kind_of(mode) != _abi.KIND_FULL and only:
                 raise ArgumentError(f"rank0_only is for a full state dict, not a {mode} one")
-            description = Description(
-                state, local=mode == "local", every_slot=mode == "sharded", stored=False
-            )
+            description = Description(state, mode)
             exchange.mine = description.signatures
         with ranks.together():
             tree = description.complete(exchange.decision)

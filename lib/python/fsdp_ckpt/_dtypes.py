@@ -56,7 +56,7 @@ def widen(stored: NDArray[Any], dtype: str) -> NDArray[Any]:
 
 @cache
 def name_of(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
 @cache

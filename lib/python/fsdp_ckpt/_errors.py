@@ -1,97 +1,72 @@
 """One exception for each status of the C library."""
 
+_BY_STATUS: "dict[int, type[Error]]" = {}
+
 
 class Error(Exception):
     """The base of every error that this package raises."""
 
     status = 0
 
+    def __init_subclass__(cls, status: int = 0) -> None:
+        if status:
+            cls.status, _BY_STATUS[status] = status, cls
 
-class ArgumentError(Error, ValueError):
+
+class ArgumentError(Error, ValueError, status=1):
     """The call itself is wrong."""
 
-    status = 1
 
-
-class OutOfMemoryError(Error, MemoryError):
+class OutOfMemoryError(Error, MemoryError, status=2):
     """An allocation failed."""
 
-    status = 2
 
-
-class StorageError(Error, OSError):
+class StorageError(Error, OSError, status=3):
     """The operating system refused: a full disk, no permission."""
 
-    status = 3
 
-
-class NotFoundError(Error, FileNotFoundError):
+class NotFoundError(Error, FileNotFoundError, status=4):
     """There is no such path, or a filter matches nothing."""
 
-    status = 4
 
-
-class ExistsError(Error, FileExistsError):
+class ExistsError(Error, FileExistsError, status=5):
     """The destination is taken."""
 
-    status = 5
 
-
-class UnsupportedError(Error):
+class UnsupportedError(Error, status=6):
     """Sound, perhaps, but not something that this release handles."""
 
-    status = 6
 
-
-class DamagedError(Error):
+class DamagedError(Error, status=7):
     """The checkpoint is corrupt or incomplete."""
 
-    status = 7
 
-
-class MismatchError(Error):
+class MismatchError(Error, status=8):
     """The ranks disagree, or the state does not fit the checkpoint."""
 
-    status = 8
 
-
-class ReplacedError(Error):
+class ReplacedError(Error, status=9):
     """Another job replaced the checkpoint meanwhile. Try again."""
 
-    status = 9
 
-
-class RankTimeoutError(Error, TimeoutError):
+class RankTimeoutError(Error, TimeoutError, status=10):
     """A rank did not answer in time."""
 
-    status = 10
 
-
-class CommError(Error):
+class CommError(Error, status=11):
     """The transport between ranks failed."""
 
-    status = 11
 
-
-class CancelledError(Error):
+class CancelledError(Error, status=12):
     """A rank was interrupted, or its progress callback raised."""
 
-    status = 12
 
-
-class BusyError(Error):
+class BusyError(Error, status=13):
     """A module is summoned or in a pass, or another call is under way."""
 
-    status = 13
 
-
-class DeviceError(Error):
+class DeviceError(Error, status=15):
     """The GPU or its driver failed."""
-
-    status = 15
-
-
-_BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 
 
 def reword(message: str) -> str:

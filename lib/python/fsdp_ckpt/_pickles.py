@@ -13,7 +13,6 @@ import pathlib
 import pickle
 import sys
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from . import _records
@@ -44,20 +43,14 @@ class _Call:
 
     name: str
     arguments: tuple[Any, ...]
+    appended: list[Any]
+    assigned: list[tuple[Any, Any]]
     state: Any = None
 
     def __new__(cls, *arguments: Any) -> "_Call":
         call = super().__new__(cls)
-        call.arguments = arguments
+        call.arguments, call.appended, call.assigned = arguments, [], []
         return call
-
-    @cached_property
-    def appended(self) -> list[Any]:
-        return []
-
-    @cached_property
-    def assigned(self) -> list[tuple[Any, Any]]:
-        return []
 
     def __setstate__(self, state: Any) -> None:
         self.state = state

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from ._errors import mismatch
+
 CLASS = "__record__"
 SEQUENCES = {"builtins:list": list, "builtins:tuple": tuple}
 
@@ -87,14 +89,14 @@ def take_apart(node: Any) -> Record | None:
     return Record({CLASS: class_name(type(node)), **fields})
 
 
-def put_together(record: Mapping[Any, Any], own: Any = None) -> Any:
-    """None if the class is not imported, or is not one that take_apart() takes."""
+def put_together(record: Mapping[Any, Any], name: str, own: Any = None) -> Any:
     kind = find_class(record[CLASS], own)
     if is_plain_dataclass(kind):
         return set_fields(object.__new__(kind), record)
     if kind is deque:
         return deque(record.get("items", ()), record.get("maxlen"))
     if kind not in (list, tuple) and not is_named_tuple(kind):
-        return None
+        kind = record[CLASS].replace(":", ".")
+        raise mismatch(name, f"it is a {kind}, and no imported module has that class")
     values = [record[key] for key in sorted(record.keys() - {CLASS}, key=int)]
     return values if kind is list else tuple.__new__(kind, values)

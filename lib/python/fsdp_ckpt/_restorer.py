@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _records
 from ._abi import ROLE_BUFFER, ROLE_OPTIMIZER, ROLE_PARAMETER, lib
 from ._checkpoint import StoredTensor
 from ._dtypes import storage_of
-from ._errors import ArgumentError, MismatchError, UnsupportedError, mismatch
+from ._errors import ArgumentError, MismatchError, UnsupportedError
+from ._records import CLASS, is_dataclass, is_record, put_together
 from ._report import Finding
 from ._selection import Selection
 from ._stored import ABSENT, Elsewhere, Stored, unwrap
@@ -105,13 +105,10 @@ class Restorer:
         """The last of the pairing. Some rank's state has a place for each of `placed`."""
         later, self.actions = self.actions, []  # what these add must precede the objects' loads
         for entries, name, take in self._offers:
-            take(
-                {
-                    key: child
-                    for key, child in entries.items()
-                    if join(name, key) not in placed or type(child) is PerRank
-                }
+            left = (
+                k for k, c in entries.items() if join(name, k) not in placed or type(c) is PerRank
             )
+            take({key: entries[key] for key in left})
         self.actions += later
         self.walker.finish()
         self.actions += self._values.refills
@@ -159,31 +156,29 @@ class Restorer:
         return {key: self.claim(child) for key, child in items(stored)}
 
     def pair(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
-        stored = unwrap(stored)
-        selection = self.selection
+        stored, selection = unwrap(stored), self.selection
         if isinstance(stored, Elsewhere):
             return Pair({}, own)
         if stored is ABSENT and selection.filters:
             if not (selection.takes if self.walker.is_tensor(own) else selection.reaches)(name):
                 return Pair({}, own)
-        if _records.is_record(stored) and selection.excludes(name):
+        if is_record(stored) and selection.excludes(name):
             return Pair(self.claim(stored), own)
         if isinstance(own, PerRank):
             return self._pair_per_rank(own, stored, name, within)
         return self._pair_by_kind(own, stored, name, within)
 
     def _pair_by_kind(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
-        walker = self.walker
-        if walker.is_tensor(own):
+        if self.walker.is_tensor(own):
             return self._pair_tensor(own, stored, name, within)
         if is_stateful(own):
             return self._pair_object(own, stored, name, within)
-        if not isinstance(stored, Opaque) and (record := walker.record_of(own)):
+        if not isinstance(stored, Opaque) and (record := self.walker.record_of(own)):
             return self._pair_record(own, record, stored, name, within)
         if is_container(own) and self._is_paired_by_key(own, stored, within):
             return self._pair_container(own, stored, name, within)
         if stored is ABSENT:
-            return Pair(self._outline(own), own)
+            return Pair(self.claim(own), own)
         return self.adopt(stored, own, name, within)
 
     def _pair_per_rank(self, own: PerRank[Any], stored: Any, name: str, within: Within) -> Pair:
@@ -198,14 +193,9 @@ class Restorer:
         """If not, it takes what is stored as a whole."""
         if not own:  # but other ranks may have places in it
             is_dict = isinstance(own, dict) and isinstance(stored, dict)
-            return within.in_object and is_dict and not _records.is_record(stored)
+            return within.in_object and is_dict and not is_record(stored)
         is_ours = isinstance(own, Mapping) and (stored is ABSENT or not within.in_object)
         return is_ours or self.walker.has_places(own)
-
-    def _outline(self, value: Any) -> Any:
-        if is_value(value, StoredTensor):
-            return None
-        return {key: self._outline(child) for key, child in items(value)}
 
     def _is_fixed(self, own: Any) -> bool:
         """Whether it is or holds part of a model, so that a checkpoint cannot resize or drop it."""
@@ -214,23 +204,24 @@ class Restorer:
         return any(self._is_fixed(child) for _, child in items(own))
 
     def _pair_tensor(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
-        is_array, device = isinstance(own, np.ndarray), getattr(own, "device", None)
+        is_array = isinstance(own, np.ndarray)
         if is_array and isinstance(stored, Opaque):
             return self.adopt(stored, own, name, within)
         is_loose = within.in_object and stored is not ABSENT and within.role != ROLE_PARAMETER
         if is_loose := is_loose and not self._is_fixed(own):
+            within = within._replace(device=getattr(own, "device", None))
             if not isinstance(stored, StoredTensor):
-                return self.adopt(stored, own, name, within, device)
+                return self.adopt(stored, own, name, within)
             if stored.shape != own.shape and not self.was_sharded(stored):
                 self._note_resized(name, list(own.shape), list(stored.shape), within)
-                return self.adopt(stored, own, name, within, device)
+                return self.adopt(stored, own, name, within)
         if is_array and not own.flags.writeable:
             own = own.copy()
         held = self.walker.hold(own, name, within._replace(per_rank=False))
         # A fresh object may have one tensor under two names, which had parted by the save.
         first = self._sources.setdefault(held, stored)
         if is_loose and within.role != ROLE_BUFFER and not same(first, stored):
-            return self.adopt(stored, own, name, within, device)
+            return self.adopt(stored, own, name, within)
         self.fit(held, stored, name)
         return Pair(held, own)
 
@@ -256,12 +247,13 @@ class Restorer:
             raise UnsupportedError(f"'{name}' is {stored.dtype}, which NumPy cannot cast from")
         held.dtype = stored.dtype
 
-    def pair_children(self, own: Any, stored: Any, name: str, within: Within) -> dict[Any, Pair]:
-        names = ((key, child, join(name, key)) for key, child in items(own))
-        return {
-            key: self.pair(child, self.stored.find(stored, key, full), full, within)
-            for key, child, full in names
-        }
+    def pair_children(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
+        """Both sides are dicts, with the keys of `own`."""
+        target, values = {}, {}
+        for key, child in items(own):
+            theirs = self.stored.find(stored, key, full := join(name, key))
+            target[key], values[key] = self.pair(child, theirs, full, within)
+        return Pair(target, values)
 
     def _pair_container(self, own: Any, stored: Any, name: str, within: Within) -> Pair:
         if within.in_object and isinstance(own, list | tuple) and isinstance(stored, list | tuple):
@@ -271,9 +263,7 @@ class Restorer:
                     return self.adopt(stored, own, name, within)
                 further = np.empty(0, own[-1].dtype) if isinstance(own[-1], np.ndarray) else None
                 own = type(stored)([*own, *[further] * len(stored)][: len(stored)])
-        pairs = self.pair_children(own, stored, name, within)
-        target = {key: pair.target for key, pair in pairs.items()}
-        values = {key: pair.value for key, pair in pairs.items()}
+        target, values = self.pair_children(own, stored, name, within)
         if within.in_object and isinstance(own, Mapping) and (new := self._gained(own, stored)):
             return self.add_entries(Pair(target, like(own, values, own)), new, name, within)
         changed = {key: value for key, value in values.items() if value is not own[key]}
@@ -318,69 +308,52 @@ class Restorer:
         node.load_state_dict(entries)
 
     def _pair_record(self, own: Any, record: Any, stored: Any, name: str, within: Within) -> Pair:
-        if not _records.is_dataclass(own):
+        if not is_dataclass(own):
             within = within._replace(in_object=True)  # a deque has had another length
-        pairs = self.pair_children(record, stored, name, within)
-        fields = record | {key: p.value for key, p in pairs.items() if key != _records.CLASS}
-        target = {key: pair.target for key, pair in pairs.items()}
-        return Pair(target, self._values.in_place(own, _records.put_together(fields, own), within))
+        target, fields = self.pair_children(record, stored, name, within)
+        fields[CLASS] = record[CLASS]
+        return Pair(target, self._values.in_place(own, put_together(fields, name, own), within))
 
-    def adopt(
-        self,
-        stored: Any,
-        own: Any,
-        name: str,
-        within: Within,
-        device: object = None,
-        keep_ties: bool = True,
-    ) -> Pair:
+    def adopt(self, stored: Any, own: Any, name: str, within: Within) -> Pair:
         """Takes what is stored, whatever its form. The value is `own` where that cannot be done."""
         stored = unwrap(stored)
         if isinstance(stored, Elsewhere):
             return Pair({}, own)
         if isinstance(stored, StoredTensor):
-            made = self._new_tensors if keep_ties else {}
+            made = self._new_tensors if within.keeps_ties else {}
             if stored not in made:
-                made[stored] = self._new_tensor(stored, own, name, within, device)
+                made[stored] = self._new_tensor(stored, own, name, within)
             tensor = made[stored]
             return Pair(self.walker.hold(tensor, name, within._replace(per_rank=False)), tensor)
         if is_value(stored, StoredTensor):
             return Pair(None, self._values.adopt(stored, own, name, within))
-        if _records.is_record(stored):
+        if is_record(stored):
             if self.selection.excludes(name):
                 return Pair(self.claim(stored), own)
-            return self._adopt_record(stored, own, name, within, device, keep_ties)
-        pair = self._adopt_children(stored, own, name, within, device, keep_ties)
+            return self._adopt_record(stored, own, name, within)
+        pair = self._adopt_children(stored, own, name, within)
         if isinstance(stored, dict) and isinstance(own, Mapping):
             for key, child in own.items():
                 if key not in pair.value and self._is_unseen(child, join(name, key)):
                     pair.value[key] = child
         return Pair(pair.target, like(own, pair.value, stored))
 
-    def _adopt_children(self, stored: Any, own: Any, name: str, within: Within, *how: Any) -> Pair:
+    def _adopt_children(self, stored: Any, own: Any, name: str, within: Within) -> Pair:
         own_children, pair = dict(items(own)), Pair({}, {})
         for key, child in items(stored):
             full, ours = join(name, key), self._own_key(key, own_children)
             if within.in_object and type(stored) is dict and self.stored.saved_by_others(full):
                 continue
             pair.target[key], value = self.adopt(
-                child, own_children.get(ours, ABSENT), full, within, *how
+                child, own_children.get(ours, ABSENT), full, within
             )
             if value is not ABSENT or not isinstance(stored, dict):
                 pair.value[ours] = None if value is ABSENT else value
         return pair
 
-    def _adopt_record(self, stored: Any, own: Any, name: str, within: Within, *how: Any) -> Pair:
-        target, fields = self._adopt_children(stored, own, name, within, *how)
-        return Pair(
-            target, self._values.in_place(own, self.put_together(fields, own, name), within)
-        )
-
-    def put_together(self, record: dict[Any, Any], own: Any, name: str) -> Any:
-        if (made := _records.put_together(record, own)) is None:
-            kind = record[_records.CLASS].replace(":", ".")
-            raise mismatch(name, f"it is a {kind}, and no imported module has that class")
-        return made
+    def _adopt_record(self, stored: Any, own: Any, name: str, within: Within) -> Pair:
+        target, fields = self._adopt_children(stored, own, name, within)
+        return Pair(target, self._values.in_place(own, put_together(fields, name, own), within))
 
     def _is_unseen(self, own: Any, name: str) -> bool:
         """Whether the format or a filter would hide this from us, even if it had been saved."""
@@ -397,9 +370,7 @@ class Restorer:
             return int(key)
         return next((ours for ours in own if str(ours) == key), key)
 
-    def _new_tensor(
-        self, stored: StoredTensor, own: Any, name: str, within: Within, device: object
-    ) -> Any:
+    def _new_tensor(self, stored: StoredTensor, own: Any, name: str, within: Within) -> Any:
         if storage_of(stored.dtype) != stored.dtype:
             raise UnsupportedError(
                 f"'{name}' is {stored.dtype}, which NumPy lacks; import torch, or use open()"

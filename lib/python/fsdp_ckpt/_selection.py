@@ -3,7 +3,6 @@
 import ctypes
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from . import _abi
@@ -17,8 +16,9 @@ Globs = str | Iterable[str]
 _DROPPED = object()
 
 
-def _matches(name: str, glob: str) -> bool:
-    return name == glob or fnmatchcase(name, glob)
+def _matches(name: str, globs: Iterable[str]) -> bool:
+    encoded = encode(name)
+    return any(_abi.lib.fsdp_glob_matches(encode(glob), encoded) for glob in globs)
 
 
 def _c_strings(texts: list[str]) -> Any:
@@ -59,20 +59,18 @@ class Selection:
         )
 
     def excludes(self, name: str) -> bool:
-        return any(_matches(name, glob) for glob in self.exclude)
+        return bool(self.exclude) and _matches(name, self.exclude)
 
     def reaches(self, name: str) -> bool:
         """Whether it may take the entry of that name, or any under it."""
         below = join(name, "")
-        if any(glob.endswith("*") and _matches(below, glob) for glob in self.exclude):
+        if _matches(below, (glob for glob in self.exclude if glob.endswith("*"))):
             return False
-        starts = (re.split(r"[*?\[]", glob)[0] for glob in self.include)
+        starts = (re.split(r"[*?\[\\]", glob)[0] for glob in self.include)
         return not self.include or any(below.startswith(s) or s.startswith(below) for s in starts)
 
     def takes(self, name: str) -> bool:
-        if self.excludes(name):
-            return False
-        return not self.include or any(_matches(name, glob) for glob in self.include)
+        return not self.excludes(name) and (not self.include or _matches(name, self.include))
 
     def prune(self, tree: dict[Any, Any]) -> dict[Any, Any]:
         pruned = self._prune(tree, "") if self.filters else tree
@@ -101,7 +99,7 @@ class Selection:
         found = list(leaves(pruned, Held)) if self.filters else []
         has_tensor = any(isinstance(leaf, Held) for _, leaf in found)
         names = [*(name for name, _ in found), *_records_in(pruned, "")] if self.include else []
-        return [has_tensor, *(any(_matches(n, glob) for n in names) for glob in self.include)]
+        return [has_tensor, *(any(_matches(n, [glob]) for n in names) for glob in self.include)]
 
     def check(self, hits_by_rank: list[list[bool]]) -> None:
         has_tensor, *matched = map(any, zip(*hits_by_rank, strict=False))

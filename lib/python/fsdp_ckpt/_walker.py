@@ -35,6 +35,10 @@ class Within(NamedTuple):
     in_object: bool = False
     """It is part of an object's state_dict(), whose containers are not ours to change, and which
     may have had other keys and sizes when it was saved."""
+    device: Any = None
+    """Of the tensors that a load makes."""
+    keeps_ties: bool = True
+    """Those are one where the stored ones are."""
 
 
 class Walker:

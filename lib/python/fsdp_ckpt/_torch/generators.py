@@ -38,7 +38,6 @@ def load(restorer: Restorer, own: torch.Generator | None, stored: Any, name: str
         target = restorer.pair(state, stored, name, within).target
     else:
         kept = record if is_record(stored) or not isinstance(stored, dict) else {"state": state}
-        pairs = restorer.pair_children(kept, stored, name, within)
-        target = {key: pair.target for key, pair in pairs.items()}
+        target = restorer.pair_children(kept, stored, name, within).target
     restorer.actions.append(partial(generator.set_state, state))
     return Pair(target, generator)

@@ -10,7 +10,6 @@ import math
 import types
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -30,10 +29,9 @@ from .._stored import ABSENT, unwrap
 from .._tree import Box, join, mapped, prefixes, strays
 from .._walker import Within
 from .flat import Slice, is_sharded
-from .modules import ModuleView, Recast, clean_name
+from .modules import LOAD_HOOKS, ModuleView, Recast, clean_name, others_hooks
 from .tensors import storage_of
 
-_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _SMALL = 2**16  # elements. A rehearsal has the real values of such a tensor, since hooks test some.
 _BUFFER, _WEIGHT = (
     Within(role=ROLE_BUFFER, in_object=True),
@@ -41,13 +39,8 @@ _BUFFER, _WEIGHT = (
 )
 
 
-def _is_torch_s(hook: Any, package: str) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(package)
-
-
 def _loads_its_own_way(module: nn.Module) -> bool:
-    hooks = [hook for field in _HOOKS for hook in getattr(module, field).values()]
-    return not all(_is_torch_s(hook, "torch.distributed.") for hook in hooks) or any(
+    return any(others_hooks(module, field, "torch.distributed.") for field in LOAD_HOOKS) or any(
         getattr(type(module), method) is not getattr(nn.Module, method)
         for method in ("_load_from_state_dict", "load_state_dict")
     )
@@ -66,9 +59,8 @@ def _blank_copies(root: nn.Module) -> dict[int, nn.Module]:
 
     def rebound(hook: Any) -> Any:
         if isinstance(hook, _WrappedHook):
-            return _WrappedHook(
-                rebound(hook.hook), copies.get(id(hook.module())) if hook.with_module else None
-            )
+            module = copies.get(id(hook.module())) if hook.with_module else None
+            return _WrappedHook(rebound(hook.hook), module)
         if isinstance(hook, types.MethodType) and id(hook.__self__) in copies:
             return types.MethodType(hook.__func__, copies[id(hook.__self__)])
         return hook
@@ -80,12 +72,9 @@ def _blank_copies(root: nn.Module) -> dict[int, nn.Module]:
         fields["_modules"] = {key: copies.get(id(m)) for key, m in module._modules.items()}
         for field in ("_parameters", "_buffers"):
             fields[field] = {key: _on_meta(tensor) for key, tensor in fields[field].items()}
-        for field in _HOOKS:
-            fields[field] = OrderedDict(
-                (key, rebound(hook))
-                for key, hook in fields[field].items()
-                if not _is_torch_s(hook, "torch.distributed.fsdp")
-            )
+        for field in LOAD_HOOKS:
+            hooks = others_hooks(module, field, "torch.distributed.fsdp")
+            fields[field] = OrderedDict((key, rebound(hook)) for key, hook in hooks.items())
         fields["set_extra_state"] = lambda state: None
     return copies
 
@@ -111,7 +100,7 @@ def _sample(stored: Any) -> Any:
 class ModuleLoad:
     def __init__(self, restorer: Restorer, view: ModuleView, stored: Any, name: str) -> None:
         self._restorer, self._view, self._name = restorer, view, name
-        view.prepare_load()
+        view.refuse_if_busy()
         self.target: dict[Any, Any] = {}
         self._loaded: dict[str, Any] = {}
         self._lacking: set[str] = set()
@@ -119,6 +108,8 @@ class ModuleLoad:
         """These count as lacking too, since only a hook can make use of them."""
         self._supplied: set[str] = set()
         """What the checkpoint lacks, and hooks will make."""
+        self._filled: set[str] = set()
+        """Those of them that are sharded, once this rank has taken its part."""
         self._taken: dict[str, Any] = {}
         """What only the checkpoint has, and the module will take."""
         for key, own in view.entries.items():
@@ -169,9 +160,8 @@ class ModuleLoad:
         """torch's own layers never resize their buffers, so there another size is a mistake."""
         if not self._view.is_buffer(name):
             return False
-        return not type(self._locate(name)[0]).__module__.startswith("torch.nn.modules.") or (
-            type(self._locate(name)[0]) is nn.Module
-        )
+        kind = type(self._locate(name)[0])
+        return kind is nn.Module or not kind.__module__.startswith("torch.nn.modules.")
 
     def _is_unset_buffer(self, name: str) -> bool:
         module, key, _ = self._locate(name)
@@ -264,17 +254,6 @@ class ModuleLoad:
                 part.array.copy_(whole.reshape(-1)[part.first : part.first + len(part.array)])
         self._filled.add(name)
 
-    @contextlib.contextmanager
-    def _sharding_what_hooks_make(self) -> Iterator[None]:
-        self._filled: set[str] = set()
-        with contextlib.ExitStack() as stack:
-            for name in self._supplied:
-                if is_sharded(self._view.entries[name]):
-                    hook = partial(self._fill_shard, name)
-                    module = self._locate(name)[0]
-                    stack.enter_context(module._register_load_state_dict_pre_hook(hook, True))
-            yield
-
     def _finish(self) -> None:
         """Live tensors are in place by now. Extra state, and what hooks make, has yet to go in."""
         view = self._view
@@ -286,10 +265,13 @@ class ModuleLoad:
                 if self._is_unset_buffer(name):
                     module._buffers[key] = value.to(next(module.parameters(), value).device)
                 elif key in module._buffers and module._buffers[key] is view.entries.get(name):
-                    if name in self._supplied:
-                        continue
-                    module._buffers[key] = value
-        with view.without_fsdp_hooks(), self._sharding_what_hooks_make():
+                    if name not in self._supplied:
+                        module._buffers[key] = value
+        with view.without_fsdp_hooks(), contextlib.ExitStack() as stack:
+            for name in self._supplied:
+                if is_sharded(view.entries[name]):
+                    register = self._locate(name)[0]._register_load_state_dict_pre_hook
+                    stack.enter_context(register(partial(self._fill_shard, name), True))
             entries = self._entries(self._supplied, self._taken)
             missing, unexpected = _load_state_dict(view.module, entries)
         if missing or unexpected:
@@ -307,11 +289,8 @@ class ModuleLoad:
                 memory = live.get(name) or storage_of(self._loaded.get(name))
                 is_ours = name in self._loaded or name in self._taken
                 is_flat = isinstance(self._loaded.get(name), Slice) and name not in self._supplied
-                if (
-                    name in self._filled
-                    or is_flat
-                    or (memory in in_place and name not in self._taken)
-                ):
+                is_in_place = is_flat or (memory in in_place and name not in self._taken)
+                if is_in_place or name in self._filled:
                     continue
                 full = join(self._name, name)
                 why = f"the module's load_state_dict() found it {kind}"

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, takewhile
 from typing import Any
 
 import torch
@@ -14,24 +15,18 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Activati
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParameter
 
+from .._abi import lib
+from .._calls import decode
 from .._errors import ArgumentError, BusyError
 from .._tree import join
 from .flat import Slice, Unit
 from .tensors import is_parameter
+from .zero import shadowed
 
-WRAPPERS = {
-    "_fsdp_wrapped_module",
-    "_fpw_module",
-    "_checkpoint_wrapped_module",
-    "_orig_mod",
-    "_forward_module",
-}
-_HOOKS = (
-    "_state_dict_pre_hooks",
-    "_state_dict_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
+WRAPPERS = set(map(decode, takewhile(bool, map(lib.fsdp_wrapper_name, count()))))
+LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks", *LOAD_HOOKS)
+_GATHERING = "torch.distributed.fsdp._state_dict_utils"
 
 
 @dataclass
@@ -60,8 +55,12 @@ def clean_name(root: nn.Module, key: str) -> str:
     return ".".join(kept)
 
 
-def _is_fsdp_hook(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")) == "torch.distributed.fsdp._state_dict_utils"
+def others_hooks(module: Any, field: str, package: str) -> "OrderedDict[int, Any]":
+    """The module's hooks of one kind, but for those of a package of torch's."""
+    hooks = getattr(module, field).items()
+    return OrderedDict(
+        h for h in hooks if not str(getattr(h[1], "__module__", "")).startswith(package)
+    )
 
 
 class ModuleView:
@@ -76,8 +75,9 @@ class ModuleView:
             for path, child in module.named_modules(remove_duplicate=False)
             if isinstance(child, FullyShardedDataParallel)
         }
-        self._refuse_if_busy(lambda phase: phase == "SUMMON_FULL_PARAMS")
+        self.refuse_if_busy(("IDLE", "FORWARD_BACKWARD"))
         self.units: list[Unit] = []
+        self.entries: dict[str, Any] = {}
         self._members: dict[str, Slice] = {}
         for path, fsdp in self._wrappers.items():
             if fsdp._handle:
@@ -86,7 +86,6 @@ class ModuleView:
         self._flattened = {id(tensor) for unit in self.units for tensor in unit.registered()}
         with self.without_fsdp_hooks():
             self._raw = self._state_dict()
-        self.entries: dict[str, Any] = {}
         self.keys: dict[str, str] = {}
         """In the module's own state dict, of each entry that is no member of a unit."""
         for key, value in self._raw.items():
@@ -101,9 +100,9 @@ class ModuleView:
                 raise
             return self.module.state_dict()
 
-    def _refuse_if_busy(self, is_busy: Any) -> None:
+    def refuse_if_busy(self, allowed: tuple[str, ...] = ("IDLE",)) -> None:
         for path, fsdp in self._wrappers.items():
-            if is_busy(phase := fsdp.training_state.name):
+            if (phase := fsdp.training_state.name) not in allowed:
                 where = join(self.name, clean_name(self.module, path)).strip(".")
                 raise BusyError(f"the FSDP module '{where}' is in {phase}; call this outside it")
 
@@ -118,7 +117,7 @@ class ModuleView:
             self.units.append(unit)
         for member, fqn in zip(unit.members, unit.param._fqns, strict=True):
             member.name = member.name or name_of(fqn)
-            self._claim(self._members, name_of(fqn), fqn)
+            self._check_unique(name_of(fqn), fqn)
             elements = member.cut(unit.shard)
             self._members[name_of(fqn)] = Slice(member, elements, join(self.name, unit.name))
         for tie in unit.param._shared_param_infos:
@@ -139,8 +138,8 @@ class ModuleView:
                         "with include= or exclude="
                     )
 
-    def _claim(self, taken: dict[str, Any], name: str, key: str) -> None:
-        if name in taken:
+    def _check_unique(self, name: str, key: str) -> None:
+        if name in self.entries or name in self._members:
             raise ArgumentError(
                 f"without its wrappers' prefixes, '{key}' has the same name as another entry: "
                 f"'{join(self.name, name)}'"
@@ -150,8 +149,7 @@ class ModuleView:
         name = clean_name(self.module, key)
         if id(value) in self._flattened:
             return
-        self._claim(self.entries, name, key)
-        self._claim(self._members, name, key)
+        self._check_unique(name, key)
         self.keys[name] = key
         self.entries[name] = value
         for path, fsdp in self._wrappers.items():
@@ -164,17 +162,11 @@ class ModuleView:
 
     @contextlib.contextmanager
     def without_fsdp_hooks(self) -> Iterator[None]:
-        before = [
-            (m, field, getattr(m, field)) for m in self._wrappers.values() for field in _HOOKS
-        ]
-        for module, field, hooks in before:
-            others = OrderedDict(pair for pair in hooks.items() if not _is_fsdp_hook(pair[1]))
-            setattr(module, field, others)
-        try:
+        with contextlib.ExitStack() as stack:
+            for module in self._wrappers.values():
+                hooks = {field: others_hooks(module, field, _GATHERING) for field in _HOOKS}
+                stack.enter_context(shadowed(module, hooks))
             yield
-        finally:
-            for module, field, hooks in before:
-                setattr(module, field, hooks)
 
     @cached_property
     def _buffers(self) -> set[str]:
@@ -195,9 +187,6 @@ class ModuleView:
             layout = [(member.name, member.offset, member.shape) for member in unit.members]
             entries[unit.name.removesuffix("param") + "layout"] = layout
         return entries
-
-    def prepare_load(self) -> None:
-        self._refuse_if_busy(lambda phase: phase != "IDLE")
 
     def raw_entries(self) -> Any:
         """A copy of the module's own state dict. FSDP1 rebinds its parameters as it reshards."""

@@ -103,9 +103,8 @@ class Groups:
         given = [name for group in view.groups for name in group.get("param_names", ())]
         ours = {} if view.is_by_position else {n: n for names in self._ours for n in names}
         if len(set(given)) == len(view.params):
-            ours |= {
-                n: p.name for n, p in zip(given, view.params, strict=True) if p.name in p.names
-            }
+            named = zip(given, view.params, strict=True)
+            ours |= {name: param.name for name, param in named if param.name in param.names}
 
         def translate(name: str) -> str:
             clean = _cleaned(name)

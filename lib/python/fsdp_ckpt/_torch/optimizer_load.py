@@ -9,12 +9,14 @@ from .._abi import ROLE_OPTIMIZER
 from .._checkpoint import StoredTensor
 from .._dtypes import dtype_named
 from .._errors import MismatchError
-from .._records import is_record
+from .._records import is_record, put_together
 from .._report import Finding
 from .._restorer import Pair, Restorer, same
 from .._stored import ABSENT, Elsewhere, unwrap
 from .._tree import PerRank, items, join, strays
+from .._walker import Within
 from . import subclass_load, subclasses, tensors
+from .modules import LOAD_HOOKS
 from .optimizer_groups import WITHIN, Groups
 from .optimizers import LAYOUT, OptimizerView
 from .slots import Kind, Param, SlotPath, flatten, put
@@ -36,10 +38,8 @@ class OptimizerLoad:
             if not restorer.selection.filters and self._groups.owners:
                 said = f"the checkpoint has no '{self._state_name}', so the moments start afresh"
                 restorer.findings.append(Finding("reset", self._state_name, said))
-        self._is_torch_s = type(view.optimizer).__module__.startswith("torch.optim.") and not (
-            view.optimizer._optimizer_load_state_dict_pre_hooks
-            or view.optimizer._optimizer_load_state_dict_post_hooks
-        )
+        hooked = any(vars(view.optimizer).get(f"_optimizer{hooks}") for hooks in LOAD_HOOKS)
+        self._is_torch_s = type(view.optimizer).__module__.startswith("torch.optim.") and not hooked
         self._target_state: dict[Any, Any] = {}
         self._states: dict[Any, Any] = {}
         for index in view.owned:
@@ -50,10 +50,9 @@ class OptimizerLoad:
         self._load_shared_state()
         target = {"state": self._target_state, "param_groups": self._groups.target}
         packed = {"state": self._states, "param_groups": self._groups.load()}
-        for key, pair in restorer.pair_children(view.extras, stored, view.name, WITHIN).items():
-            target[key], packed[key] = pair
-        new = strays(packed, stored)
-        self.pair = restorer.add_entries(Pair(target, packed), new, view.name, WITHIN)
+        extras = restorer.pair_children(view.extras, stored, view.name, WITHIN)
+        pair = Pair(target | extras.target, packed | extras.value)
+        self.pair = restorer.add_entries(pair, strays(pair.value, stored), view.name, WITHIN)
 
     def _key(self, owner: str) -> str:
         return self._groups.keys.get(owner, owner)
@@ -76,7 +75,7 @@ class OptimizerLoad:
             return node
         ours = own if isinstance(own, dict) else {}
         node = {key: self._closed(c, ours.get(key), join(name, key)) for key, c in node.items()}
-        return self._restorer.put_together(node, own, name) if is_record(node) else node
+        return put_together(node, name, own) if is_record(node) else node
 
     def _is_another_s(self, param: Param) -> bool:
         """Ranks may have their own experts under one name, and ours may never have stepped."""
@@ -99,9 +98,8 @@ class OptimizerLoad:
         }
         for path in dict.fromkeys(path for name in sorted(by_owner) for path in by_owner[name]):
             stored = by_owner[param.name].get(path, ABSENT)
-            if isinstance(stored, PerRank) or (
-                stored is not ABSENT and param.name not in param.names
-            ):
+            is_flat = stored is not ABSENT and param.name not in param.names
+            if is_flat or isinstance(stored, PerRank):
                 value = self._adopt(param, param.name, path, stored)
                 if path == (LAYOUT,) or (value is None and isinstance(stored, PerRank)):
                     continue
@@ -117,15 +115,13 @@ class OptimizerLoad:
 
     def _check_own_entries(self, param: Param, by_owner: dict[str, dict[SlotPath, Any]]) -> None:
         for owner, slots in by_owner.items():
+            layout = slots.get((LAYOUT,))
             for path, stored in slots.items():
                 if not isinstance(stored, PerRank) or path == (LAYOUT,):
                     continue
-                layout = slots.get((LAYOUT,), ABSENT)
                 if isinstance(stored, Elsewhere):
                     why = f"each of {stored.ranks} ranks had its own"
-                elif owner != param.name or (
-                    layout is not ABSENT and layout.value != param.layout()
-                ):
+                elif owner != param.name or (layout and layout.value != param.layout()):
                     why = "it belongs to another part of the parameter than this rank now holds"
                 else:
                     continue
@@ -143,9 +139,9 @@ class OptimizerLoad:
         # load_state_dict() moves a step to the device if the optimizer wants it there.
         device = None if path == ("step",) else param.tensor.device
         # FSDP1's optim_state_dict() ties the steps of a unit, and each parameter would count them.
-        name = self._name(owner, path)
-        within = WITHIN._replace(in_object=not isinstance(stored, PerRank | StoredTensor))
-        target, value = self._restorer.adopt(stored, ABSENT, name, within, device, keep_ties=False)
+        within = Within(role=ROLE_OPTIMIZER, device=device, keeps_ties=False)
+        within = within._replace(in_object=not isinstance(stored, PerRank | StoredTensor))
+        target, value = self._restorer.adopt(stored, ABSENT, self._name(owner, path), within)
         self._put_target(owner, path, target)
         return value
 
@@ -169,10 +165,8 @@ class OptimizerLoad:
             )
         if isinstance(first, StoredTensor) and first.shape and (param.is_sharded or param.unit):
             return self._load_factor(param, path, first_name, first, own)
-        if differing := [owner for owner, slot in slots.items() if not same(slot, first)]:
-            self._refuse(
-                name, f"it differs for '{differing[0]}', and they are now one flat parameter"
-            )
+        if odd := [owner for owner, slot in slots.items() if not same(slot, first)]:
+            self._refuse(name, f"it differs for '{odd[0]}', and they are now one flat parameter")
         return [self._adopt(param, owner, path, slot) for owner, slot in slots.items()][0]
 
     def _load_composite(self, param: Param, path: SlotPath, stored: Any, own: Any) -> Any:
@@ -187,9 +181,7 @@ class OptimizerLoad:
         self._put_target(param.name, path, target)
         return value
 
-    def _load_elementwise(
-        self, param: Param, path: SlotPath, slots: dict[str, Any], own: Any
-    ) -> Any:
+    def _load_elementwise(self, param: Param, path: SlotPath, slots: Any, own: Any) -> Any:
         is_usable = isinstance(own, torch.Tensor) and tuple(own.shape) == param.slot_shape()
         is_usable = is_usable and not subclasses.is_composite(own)
         first = next(iter(slots.values()))
@@ -235,13 +227,12 @@ class OptimizerLoad:
     def _load_shared_state(self) -> None:
         """As with a parameter's state, what the checkpoint lacks was absent."""
         restorer, own = self._restorer, self._view.shared_state()
+        pair = Pair(self._target_state, self._states)
         for key, value in own.items():
             name = join(self._state_name, key)
             stored = self._find(self._stored_state, key, name)
             if stored is not ABSENT or not restorer.selection.takes(name):
-                self._target_state[key], self._states[key] = restorer.pair(
-                    value, stored, name, WITHIN
-                )
+                pair.target[key], pair.value[key] = restorer.pair(value, stored, name, WITHIN)
         owners = self._groups.owners
         new = {
             key: stored
@@ -252,5 +243,4 @@ class OptimizerLoad:
             # Moments under a name that no group has are a parameter's, and so unexpected.
             new = {k: c for k, c in new.items() if _MOMENTS.isdisjoint(dict(items(c)))}
         if owners is not None or not restorer.selection.filters:
-            pair = Pair(self._target_state, self._states)
             restorer.add_entries(pair, new, self._state_name, WITHIN)

@@ -34,28 +34,26 @@ class TorchRestorer(Restorer):
                 return subclass_load.pair(self, own, stored, name, within)
         return super()._pair_by_kind(own, stored, name, within)
 
-    def _adopt_record(self, stored: Any, own: Any, name: str, within: Within, *how: Any) -> Pair:
+    def _adopt_record(self, stored: Any, own: Any, name: str, within: Within) -> Pair:
         if generators.is_record(stored):
             return generators.load(self, None, stored, name)
         if not subclasses.is_record(stored):
-            return super()._adopt_record(stored, own, name, within, *how)
+            return super()._adopt_record(stored, own, name, within)
         like = None
         if within.in_object and subclasses.is_by_shard(stored):
             like = self.walker.owners.layout_for(name, stored[subclasses.SHAPE], must=True)
         return subclass_load.load(self, None, like, stored, name, within)
 
-    def _new_tensor(
-        self, stored: StoredTensor, own: Any, name: str, within: Within, device: Any
-    ) -> Any:
+    def _new_tensor(self, stored: StoredTensor, own: Any, name: str, within: Within) -> Any:
         """An object gets a shard where it had one."""
         if isinstance(own, np.ndarray) and storage_of(stored.dtype) == stored.dtype:
-            return super()._new_tensor(stored, own, name, within, device)
+            return super()._new_tensor(stored, own, name, within)
         dtype = dtype_named(stored.dtype)
         if within.in_object and (was_sharded := self.was_sharded(stored)) is not False:
             like = self.walker.owners.layout_for(name, stored.shape, must=bool(was_sharded))
             if like is not None:
                 return tensors.empty_like(like, dtype)
-        return torch.empty(stored.shape, dtype=dtype, device=device or "cpu")
+        return torch.empty(stored.shape, dtype=dtype, device=within.device or "cpu")
 
     def _load_object(self, node: Any, entries: Any) -> None:
         with contextlib.ExitStack() as stack:

@@ -102,7 +102,7 @@ def flatten(state: Any, path: SlotPath = ()) -> Iterator[tuple[SlotPath, Any]]:
 
 def with_lists(node: Any) -> Any:
     """Lists and tuples are stored as such; other containers stay records."""
-    return put_together(node) if is_record(node) and node[CLASS] in SEQUENCES else node
+    return put_together(node, "") if is_record(node) and node[CLASS] in SEQUENCES else node
 
 
 def put(tree: dict[Any, Any], path: SlotPath, value: Any) -> None:

@@ -10,7 +10,7 @@ from .._checkpoint import StoredTensor
 from .._dtypes import dtype_named
 from .._errors import mismatch
 from .._records import CLASS, class_name, fields_of, is_dataclass, set_fields
-from .._restorer import Pair, Restorer
+from .._restorer import Pair, Restorer, same
 from .._stored import ABSENT
 from .._tree import Box, Held, Opaque, Shape, join
 from .._walker import Within
@@ -31,8 +31,7 @@ def pair(restorer: Restorer, own: Any, stored: Any, name: str, within: Within) -
     if isinstance(stored, dict) and not subclasses.is_record(stored) and own is local_of(own):
         # A safetensors file has only the inner tensors.
         inner, fixed = inner_of(subclasses.take_apart(own, name)), within._replace(in_object=False)
-        pairs = restorer.pair_children(inner, stored, name, fixed)
-        return Pair({field: pair.target for field, pair in pairs.items()}, own)
+        return Pair(restorer.pair_children(inner, stored, name, fixed).target, own)
     if isinstance(stored, StoredTensor):
         restorer.probe(stored)
     may_replace = within.in_object and not restorer.walker.is_of_model(own)
@@ -157,15 +156,12 @@ class _Load:
             raise mismatch(name, "its inner tensors differ, as with another block size")
         if (context := self._context(stored, name)) is ABSENT:
             return Pair(target, ABSENT)
-        return Pair(
-            target, kind.__tensor_unflatten__(inner, context, stored[SHAPE], stored[STRIDE])
-        )
+        made = kind.__tensor_unflatten__(inner, context, stored[SHAPE], stored[STRIDE])
+        return Pair(target, made)
 
     def _refuse(self, why: str) -> Exception:
-        return mismatch(
-            self.name,
-            f"it was saved in other shards, and {why}. Resume in the layout that saved it",
-        )
+        why = f"it was saved in other shards, and {why}. Resume in the layout that saved it"
+        return mismatch(self.name, why)
 
     def reshard(self, own: Any, shards: dict[Any, Any], key: str) -> Pair:
         """An inner tensor is either cut in proportion to the rows, or the same for all of them."""
@@ -186,17 +182,17 @@ class _Load:
         first, kind = records[0], self._class_of(records[0], own)
         if (context := self._context(first, self.name)) is ABSENT:
             return Pair({at: self.restorer.claim(shards[at]) for at in spans}, ABSENT)
-        own = own if type(own) is kind else None
-        sample = own if own is not None and len(own) != first[SHAPE][0] else None
+        own, of_rows = own if type(own) is kind else None, first[SHAPE][0]
+        sample = own if own is not None and len(own) != of_rows else None
         sample = self._some_rows(kind, first, context) if sample is None else sample
         target: dict[Any, Any] = {at: dict.fromkeys(NOTES) for at in spans}
         inner = {}
         for field, stored in inner_of(first).items():
             sampled = tuple(getattr(sample, field).shape)
             is_cut = sampled != stored.shape
-            size = self._portion(stored, first[SHAPE][0], len(rows)) if is_cut else None
+            size = self._portion(stored, of_rows, len(rows)) if is_cut else None
             if is_cut and sampled != (
-                self._portion(stored, first[SHAPE][0], len(sample)),
+                self._portion(stored, of_rows, len(sample)),
                 *stored.shape[1:],
             ):
                 raise self._refuse(f"its '{field}' does not follow its rows")
@@ -206,12 +202,10 @@ class _Load:
                 if (ours.shape, ours.dtype) == (inner[field].shape, inner[field].dtype):
                     inner[field] = ours
             for at, span in spans.items():
-                theirs = shards[at][field]
-                if not is_cut and theirs.raw().tobytes() != stored.raw().tobytes():
+                theirs, cut = shards[at][field], span if is_cut else None
+                if not is_cut and not same(theirs, stored):
                     raise self._refuse(f"each has its own '{field}'")
-                target[at][field] = self._target(
-                    inner[field], theirs, rows, span if is_cut else None
-                )
+                target[at][field] = self._target(inner[field], theirs, rows, cut)
         if own is not None and all(getattr(own, field) is inner[field] for field in inner):
             return Pair(target, own)
         context = _with_shape(context, tuple(first[SHAPE]), shape)

@@ -20,7 +20,12 @@ def plain(tensor: Any, name: str) -> torch.Tensor:
     if isinstance(tensor, AsyncCollectiveTensor):
         tensor = tensor.wait()
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return plain(_unwrapped(tensor, name), name)
+        if not (inner := wrapped_name(tensor)):
+            raise UnsupportedError(
+                f"'{name}' is a {type(tensor).__name__}, whose memory is not just its elements; "
+                "put plain tensors in the state"
+            )
+        return plain(getattr(tensor, inner), name)
     if torch.nn.parameter.is_lazy(tensor):
         raise ArgumentError(f"'{name}' has no shape yet; run the lazy module once")
     if tensor.is_meta:
@@ -61,15 +66,6 @@ def drop_caches(tensor: Any) -> None:
     if len(names := inner_names(local)) > 1 and (kept := wrapped_name(local)):
         for name in set(names) - {kept}:
             setattr(local, name, None)
-
-
-def _unwrapped(tensor: Any, name: str) -> Any:
-    if not (inner := wrapped_name(tensor)):
-        raise UnsupportedError(
-            f"'{name}' is a {type(tensor).__name__}, whose memory is not just its elements; "
-            "put plain tensors in the state"
-        )
-    return getattr(tensor, inner)
 
 
 def is_flattened(tensor: Any) -> bool:
