@@ -1,7 +1,8 @@
 """A program built against the last release still compiles, links and means the same.
 
-released.txt has what that release declared. The compiler holds each fact against today's headers,
-and the linker looks for each function in today's shared libraries.
+released.txt has what its headers declared, which the manual gives as the reference for C. The
+compiler holds each fact against today's headers, and the linker looks for each function in today's
+shared libraries.
 """
 
 import re
