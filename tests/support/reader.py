@@ -1,4 +1,4 @@
-"""A second reader of the native format, written from docs/format.md with h5py and json alone."""
+"""A second reader, written from docs/native-format.md with h5py and json alone."""
 
 import json
 import struct
