@@ -3,7 +3,7 @@
 #ifndef FSDP_FORMATS_HDF5_ENVELOPE_H
 #define FSDP_FORMATS_HDF5_ENVELOPE_H
 
-#include "storage/os.h"
+#include "storage/save_id.h"
 #include "tree/json.h"
 
 /* A file states the oldest version that reads it right. Version 2 has copies that differ. */

@@ -145,7 +145,7 @@ fsdp_status fsdp_h5_manifest_print(fsdp_buf *out, const fsdp_target *target,
         fsdp_json_put_int(w, "step", catalog->step);
     else
         fsdp_json_put_raw(w, "step", "null");
-    fsdp_json_put_int(w, "commit_time_ns", fsdp_os_time_at(target->path));
+    fsdp_json_put_int(w, "commit_time_ns", fsdp_driver_for(target->path)->now(target->path));
     if (target->is_trainers)
         fsdp_json_put_string(w, "origin", "trainer");
     fsdp_json_put_hex64(w, "fingerprint", fingerprint);

@@ -84,7 +84,7 @@ static fsdp_status list_indexed(fsdp_buf *out, const char *directory, const char
                                 fsdp_error *err)
 {
     fsdp_buf text = {0}, list = {0};
-    fsdp_status st = fsdp_os_read_file(&text, index_path, MAX_JSON_SIZE, err);
+    fsdp_status st = fsdp_storage_read(&text, index_path, MAX_JSON_SIZE, err);
     fsdp_arena scratch = {0};
     fsdp_node *map = NULL;
     const char **names;
@@ -112,25 +112,18 @@ static fsdp_status list_indexed(fsdp_buf *out, const char *directory, const char
 static fsdp_status read_index(fsdp_buf *out, const fsdp_probe *probe, fsdp_error *err)
 {
     const char *main_file = find_main_file(probe);
-    fsdp_buf path = {0};
-    fsdp_status st;
+    fsdp_path path = fsdp_path_in(probe->path, "%s", main_file ? main_file : expected_index(probe));
 
-    fsdp_path_join(&path, probe->path, main_file ? main_file : expected_index(probe));
-    if (path.failed) {
-        st = fsdp_fail_memory(err);
-    } else if (!main_file) {
-        st = fsdp_damaged(err,
-                          "%s is missing, so the Hugging Face model may be incomplete; each of its "
-                          "files can still be read by its own path",
-                          path.data);
-    } else if (fsdp_ends_with(main_file, ".json")) {
-        st = list_indexed(out, probe->path, path.data, err);
-    } else {
-        fsdp_buf_sized(out, "", 0);
-        st = fsdp_listing_add(out, probe->path, main_file, err);
-    }
-    fsdp_buf_free(&path);
-    return st;
+    if (!main_file)
+        return fsdp_damaged(
+            err,
+            "%s is missing, so the Hugging Face model may be incomplete; each of its "
+            "files can still be read by its own path",
+            path.text);
+    if (fsdp_ends_with(main_file, ".json"))
+        return list_indexed(out, probe->path, path.text, err);
+    fsdp_buf_sized(out, "", 0);
+    return fsdp_listing_add(out, probe->path, main_file, err);
 }
 
 static fsdp_status read_weights(fsdp_node **out, fsdp_source *source, size_t file, fsdp_error *err)
@@ -251,6 +244,9 @@ const fsdp_format fsdp_hf_format = {
     .read_index = read_index,
     .open = open_source,
     .create = fsdp_hf_create,
-    .model_scheme = &fsdp_hf_scheme,
+    .merge_scheme = &fsdp_hf_scheme,
+    .weights_only = true,
+    .has_assets = true,
+    .never_replaces = true,
     .check_output = fsdp_hf_check_output,
 };

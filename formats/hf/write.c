@@ -22,7 +22,7 @@ static fsdp_status copy_assets(writer *w, fsdp_error *err)
     for (const char *name = NULL; st == FSDP_OK && (name = fsdp_next_name(&assets.names, name));) {
         size_t file = fsdp_files_count(w->st.files);
 
-        st = fsdp_hf_stage(&w->output, w->st.files, name, err);
+        st = fsdp_hf_add_part(&w->output, w->st.files, name, err);
         if (st == FSDP_OK)
             st = fsdp_hf_copy_asset(w->st.files, file, &assets, name, &w->target, err);
     }
@@ -39,7 +39,7 @@ static fsdp_status plan(writer *w, fsdp_error *err)
         char name[80];
 
         snprintf(name, sizeof name, "model-%05zu-of-%05zu.safetensors", i + 1, w->st.file_count);
-        st = fsdp_hf_stage(&w->output, w->st.files, name, err);
+        st = fsdp_hf_add_part(&w->output, w->st.files, name, err);
     }
     if (st == FSDP_OK)
         st = copy_assets(w, err);
@@ -74,7 +74,7 @@ static fsdp_status build_index(fsdp_buf *out, fsdp_sink *sink, const uint64_t *c
     writer *w = (writer *)sink;
     fsdp_status st = print_index(out, w, err);
 
-    return st == FSDP_OK ? fsdp_hf_reveal(&w->output, w->st.files, err) : st;
+    return st == FSDP_OK ? fsdp_hf_publish_parts(&w->output, w->st.files, err) : st;
 }
 
 static void release(fsdp_sink *sink)

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define SEPARATOR "\n>>> "
@@ -16,7 +17,7 @@
 #define MAX_FILES 16
 
 static char scratch[PATH_MAX];
-static fsdp_buf directory;
+static fsdp_path directory;
 
 static int remove_one(const char *path, const struct stat *info, int type, struct FTW *walk)
 {
@@ -34,49 +35,47 @@ void begin_directory(void)
         snprintf(scratch, sizeof scratch, "%s/fsdp-fuzz-XXXXXX",
                  getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
         require(mkdtemp(scratch) && atexit(remove_scratch) == 0, "cannot make a scratch directory");
-        fsdp_path_join(&directory, scratch, "in");
+        directory = fsdp_path_in(scratch, "in");
     }
     remove_scratch();
-    require(mkdir(scratch, 0700) == 0 && mkdir(directory.data, 0700) == 0, directory.data);
+    require(mkdir(scratch, 0700) == 0 && mkdir(directory.text, 0700) == 0, directory.text);
 }
 
 /* A name can fail, by being a directory's or a link's: the file is then simply absent. */
 void put_file(const char *name, const fsdp_buf *contents)
 {
-    fsdp_buf path = {0}, parent = {0};
+    fsdp_path path = fsdp_path_in(directory.text, "%s", name);
     FILE *file;
 
-    fsdp_path_join(&path, directory.data, name);
     if (strchr(name, '/'))
-        mkdir(fsdp_path_parent(&parent, path.data), 0700);
-    file = fopen(path.data, "wbx");
+        mkdir(fsdp_path_above(path.text).text, 0700);
+    file = fopen(path.text, "wbx");
     if (file) {
         require(contents->size == 0 || fwrite(contents->data, contents->size, 1, file) == 1, name);
         require(fclose(file) == 0, name);
     }
-    fsdp_buf_free(&path);
-    fsdp_buf_free(&parent);
 }
 
 void link_case(const char *name)
 {
-    fsdp_buf from = {0}, names = {0}, source = {0}, link = {0};
+    fsdp_path from = fsdp_path_in(TEST_DATA, "%s", name);
+    fsdp_buf names = {0};
     struct stat info;
 
-    fsdp_os_list(&names, fsdp_path_join(&from, TEST_DATA, name), NULL);
-    for (const char *file = NULL; (file = fsdp_next_name(&names, file));)
-        if (stat(fsdp_path_join(&source, from.data, file), &info) == 0 && S_ISREG(info.st_mode) &&
-            access(fsdp_path_join(&link, directory.data, file), F_OK) != 0)
-            require(symlink(source.data, link.data) == 0, link.data);
-    fsdp_buf_free(&from);
+    fsdp_storage_list(&names, from.text, NULL);
+    for (const char *file = NULL; (file = fsdp_next_name(&names, file));) {
+        fsdp_path source = fsdp_path_in(from.text, "%s", file);
+        fsdp_path link = fsdp_path_in(directory.text, "%s", file);
+
+        if (stat(source.text, &info) == 0 && S_ISREG(info.st_mode) && access(link.text, F_OK) != 0)
+            require(symlink(source.text, link.text) == 0, link.text);
+    }
     fsdp_buf_free(&names);
-    fsdp_buf_free(&source);
-    fsdp_buf_free(&link);
 }
 
 void run_directory(size_t variant)
 {
-    exercise(directory.data, NULL, scratch, variant);
+    exercise(directory.text, NULL, scratch, variant);
 }
 
 /* Takes the bytes up to `mark`, or all that are left, and steps over the mark. */
@@ -97,7 +96,8 @@ static bool is_harmless(fsdp_buf *name)
 
 void run_bundle(const uint8_t *data, size_t size, finish_fn finish)
 {
-    fsdp_buf name = {0}, contents = {0}, path = {0}, layout = {0}, linked = {0};
+    fsdp_buf name = {0}, contents = {0}, linked = {0};
+    fsdp_path path = {""}, layout = {""};
     fsdp_cursor in = fsdp_cursor_over(data, size);
     size_t count = 0;
 
@@ -116,17 +116,15 @@ void run_bundle(const uint8_t *data, size_t size, finish_fn finish)
         finish(&contents, name.data);
         put_file(name.data, &contents);
         if (strcmp(name.data, FLAT_LAYOUT) == 0)
-            fsdp_path_join(&layout, directory.data, name.data);
+            layout = fsdp_path_in(directory.text, "%s", name.data);
         else if (count++ == 0)
-            fsdp_path_join(&path, directory.data, name.data);
+            path = fsdp_path_in(directory.text, "%s", name.data);
     }
     if (linked.size > 0)
         link_case(fsdp_buf_string(&linked));
-    exercise(count == 1 && linked.size == 0 ? path.data : directory.data, layout.data, scratch,
-             fsdp_crc64(0, data, size));
+    exercise(count == 1 && linked.size == 0 ? path.text : directory.text,
+             *layout.text ? layout.text : NULL, scratch, fsdp_crc64(0, data, size));
     fsdp_buf_free(&name);
     fsdp_buf_free(&contents);
-    fsdp_buf_free(&path);
-    fsdp_buf_free(&layout);
     fsdp_buf_free(&linked);
 }

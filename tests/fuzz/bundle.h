@@ -4,7 +4,7 @@
 #ifndef TESTS_FUZZ_BUNDLE_H
 #define TESTS_FUZZ_BUNDLE_H
 
-#include "storage/os.h"
+#include "storage/storage.h"
 
 /* Each target defines this, for libFuzzer or replay.c to call. */
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

@@ -33,7 +33,7 @@ static void load(fsdp_buf *out, const char *path)
     fsdp_error err = {0};
 
     out->size = 0;
-    require(fsdp_os_read_file(out, path, MAX_CORPUS_SIZE, &err) == FSDP_OK, err.message);
+    require(fsdp_storage_read(out, path, MAX_CORPUS_SIZE, &err) == FSDP_OK, err.message);
 }
 
 static size_t replay_corpus(const char *path)
@@ -60,19 +60,18 @@ static size_t replay_corpus(const char *path)
 
 static size_t replay_directory(const char *directory)
 {
-    fsdp_buf names = {0}, path = {0}, input = {0};
+    fsdp_buf names = {0}, input = {0};
     fsdp_error err = {0};
     size_t count = 0;
 
-    require(access(directory, F_OK) != 0 || fsdp_os_list(&names, directory, &err) == FSDP_OK,
+    require(access(directory, F_OK) != 0 || fsdp_storage_list(&names, directory, &err) == FSDP_OK,
             err.message);
     for (const char *name = NULL; (name = fsdp_next_name(&names, name)); count++) {
         puts(name);
-        load(&input, fsdp_path_join(&path, directory, name));
+        load(&input, fsdp_path_in(directory, "%s", name).text);
         replay(fsdp_buf_string(&input), input.size);
     }
     fsdp_buf_free(&names);
-    fsdp_buf_free(&path);
     fsdp_buf_free(&input);
     return count;
 }

@@ -32,13 +32,14 @@ static void supply_block_crcs(fsdp_buf *shard, const fsdp_h5_record *record)
 /* Also corrects the table's CRC in the text of the manifest, into which `entry` points. */
 static void forge_shard(const fsdp_json *entry, const char *from, const uint8_t *data, size_t size)
 {
-    fsdp_buf word = {0}, path = {0}, shard = {0};
+    fsdp_buf word = {0}, shard = {0};
     const char *name = fsdp_json_string(&word, fsdp_json_member(entry, "name"));
     char crc[17];
     fsdp_h5_record record;
 
     require(fsdp_h5_record_from_json(&record, entry), "the manifest is malformed");
-    require(fsdp_os_read_file(&shard, fsdp_path_join(&path, from, name), FSDP_MIB, NULL) == FSDP_OK,
+    require(fsdp_storage_read(&shard, fsdp_path_in(from, "%s", name).text, FSDP_MIB, NULL) ==
+                FSDP_OK,
             name);
     memcpy(shard.data + record.table_offset, data,
            fsdp_min(size, record.values_offset - record.table_offset));
@@ -48,35 +49,34 @@ static void forge_shard(const fsdp_json *entry, const char *from, const uint8_t 
     memcpy((char *)fsdp_json_member(entry, "table_crc64")->text, crc, sizeof crc - 1);
     put_file(name, &shard);
     fsdp_buf_free(&word);
-    fsdp_buf_free(&path);
     fsdp_buf_free(&shard);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    fsdp_buf from = {0}, path = {0}, text = {0};
+    fsdp_buf text = {0};
+    fsdp_path from, path;
     fsdp_json_document manifest = {0};
     const char *name;
 
     if (size == 0)
         return 0;
     name = data[0] % 2 ? "native-v1/zstd" : "native-v1/none";
-    fsdp_path_join(&path, fsdp_path_join(&from, TEST_DATA, name), FSDP_H5_MANIFEST);
-    require(fsdp_os_read_file(&text, path.data, FSDP_MIB, NULL) == FSDP_OK &&
+    from = fsdp_path_in(TEST_DATA, "%s", name);
+    path = fsdp_path_in(from.text, FSDP_H5_MANIFEST);
+    require(fsdp_storage_read(&text, path.text, FSDP_MIB, NULL) == FSDP_OK &&
                 fsdp_json_parse(&manifest, text.data, text.size, NULL) == FSDP_OK,
-            path.data);
+            path.text);
     begin_directory();
     forge_shard(
         fsdp_json_item(fsdp_json_member(manifest.root, "shards"), data[0] / 2U % SHARD_COUNT),
-        from.data, data + 1, size - 1);
+        from.text, data + 1, size - 1);
     fsdp_json_free(&manifest);
     text.size -= strlen("}\n");
     require(fsdp_envelope_end(&text, 0, NULL) == FSDP_OK, "cannot close the envelope");
     put_file(FSDP_H5_MANIFEST, &text);
     link_case(name);
     run_directory(fsdp_crc64(0, data, size));
-    fsdp_buf_free(&from);
-    fsdp_buf_free(&path);
     fsdp_buf_free(&text);
     return 0;
 }

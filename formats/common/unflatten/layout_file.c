@@ -1,6 +1,6 @@
 #include "formats/common/unflatten/layout_file.h"
 
-#include "storage/os.h"
+#include "storage/storage.h"
 #include "tensor/layout.h"
 
 #include <string.h>
@@ -130,7 +130,7 @@ fsdp_status fsdp_flat_layout_read(fsdp_flat_layout *out, fsdp_arena *arena, cons
                                   fsdp_error *err)
 {
     fsdp_buf bytes = {0};
-    fsdp_status st = fsdp_os_read_file(&bytes, path, MAX_FILE_SIZE, err);
+    fsdp_status st = fsdp_storage_read(&bytes, path, MAX_FILE_SIZE, err);
     const char *text = fsdp_buf_string(&bytes);
     fsdp_node *file = NULL;
 
