@@ -28,7 +28,7 @@ def train():
     print("buffered")
     if ENDING == "thread":
         threading.Timer(0.2, start).start()
-    elif ENDING == "heard":
+    elif ENDING == "retrieved":
         try:
             start().result()
         except fsdp_ckpt.CancelledError:
@@ -60,8 +60,8 @@ elif __name__ == "__main__":
 @pytest.mark.parametrize(
     ("method", "ending"),
     [
-        *(("main", ending) for ending in ("return", "exit", "thread", "handler", "heard")),
-        *(("fork", ending) for ending in ("return", "exit", "thread", "heard")),
+        *(("main", ending) for ending in ("return", "exit", "thread", "handler", "retrieved")),
+        *(("fork", ending) for ending in ("return", "exit", "thread", "retrieved")),
         ("forkserver", "return"),
         ("spawn", "return"),
     ],
@@ -70,9 +70,9 @@ def test_a_save_commits_before_the_exit_or_shows_in_its_status(method, ending, f
     Path("program.py").write_text(PROGRAM)
     command = [sys.executable, "program.py", method, ending, str(fails)]
     result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=60)
-    is_unheard = fails and ending != "heard"
-    assert result.returncode == is_unheard, result.stderr
-    assert result.stderr.count("saving ckpt failed") == is_unheard
+    is_unretrieved = fails and ending != "retrieved"
+    assert result.returncode == is_unretrieved, result.stderr
+    assert result.stderr.count("saving ckpt failed") == is_unretrieved
     assert result.stdout == "buffered\nexit handler\n"
     assert method != "main" or Path("log").read_text() == "buffered in C"
     assert Path("ckpt/manifest.json").exists() != fails

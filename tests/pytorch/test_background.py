@@ -109,7 +109,7 @@ def test_one_rank_s_failure_reaches_all_and_is_never_lost():
     assert [saved.path.name for saved in fsdp_ckpt.list_checkpoints(".")] == ["e"]
 
 
-def test_a_failure_that_only_one_rank_heard_leaves_none_in_a_collective_state_dict():
+def test_a_failure_that_only_one_rank_retrieved_leaves_none_in_a_collective_state_dict():
     class Counter:
         def state_dict(self):
             count = torch.ones(1)
