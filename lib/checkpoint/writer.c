@@ -5,7 +5,7 @@
 
 const fsdp_scheme *fsdp_writer_scheme(const fsdp_writer *writer)
 {
-    return writer->target.kind == FSDP_KIND_FULL ? writer->format->model_scheme
+    return writer->target.kind == FSDP_KIND_FULL ? writer->format->merge_scheme
                                                  : writer->format->scheme;
 }
 
@@ -14,7 +14,7 @@ static fsdp_status begin_commit(fsdp_writer *writer, bool overwrite, fsdp_error 
     const fsdp_target *target = &writer->target;
     fsdp_status st = FSDP_OK;
 
-    overwrite = overwrite && !writer->format->model_scheme;
+    overwrite = overwrite && !writer->format->never_replaces;
     if (writer->format->check_output)
         st = writer->format->check_output(target->report, target->path, overwrite, err);
     if (st == FSDP_OK)

@@ -65,12 +65,8 @@ typedef struct fsdp_sink_ops {
 
     /* For a directory: makes the contents of the file whose arrival is the commit, from all
      * processes' shard info, end to end in rank order. */
-    union {
-        fsdp_status (*build_manifest)(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
-                                      const fsdp_buf *shard_infos, fsdp_error *err);
-        fsdp_status (*seal)(fsdp_buf *, fsdp_sink *, const uint64_t *, const fsdp_buf *,
-                            fsdp_error *);
-    };
+    fsdp_status (*build_manifest)(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
+                                  const fsdp_buf *shard_infos, fsdp_error *err);
 
     /* Frees the sink. Removing the files of a failed save is the commit's business, as far as they
      * have the save id. */

@@ -1,4 +1,4 @@
-/* A state as a catalog, checked. */
+/* A snapshot is a state's tree as a catalog, checked and with names. It copies no tensor data. */
 #ifndef FSDP_STATE_SNAPSHOT_H
 #define FSDP_STATE_SNAPSHOT_H
 

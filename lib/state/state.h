@@ -1,4 +1,4 @@
-/* A state as the trainer builds it. */
+/* The inside of fsdp_state: the tree that the trainer builds, with its tensors' addresses. */
 #ifndef FSDP_STATE_STATE_H
 #define FSDP_STATE_STATE_H
 

@@ -9,17 +9,17 @@ static fsdp_status compare_rows(const fsdp_destination *to, fsdp_copy rows, fsdp
 
     for (size_t row = 0; st == FSDP_OK && same && row < rows.rows; row++)
         st =
-            fsdp_device_compare(&same, to->want->region->device, (char *)rows.to + row * rows.pitch,
+            fsdp_device_compare(&same, to->item->region->device, (char *)rows.to + row * rows.pitch,
                                 (const char *)rows.from + row * rows.width, rows.width, err);
     if (!same)
-        to->want->differs = true;
+        to->item->differs = true;
     return st;
 }
 
 static fsdp_status move_rows(const fsdp_destination *to, fsdp_device *from, fsdp_copy rows,
                              fsdp_error *err)
 {
-    fsdp_device *device = to->want->region->device;
+    fsdp_device *device = to->item->region->device;
 
     if (to->compare)
         return compare_rows(to, rows, err);
@@ -32,14 +32,14 @@ static fsdp_status move_rows(const fsdp_destination *to, fsdp_device *from, fsdp
     return from->ops->copy(from, from->side, &rows, err);
 }
 
-/* The parcel is runs of elements that are consecutive at both ends. Those that differ only in the
+/* The span is runs of elements that are consecutive at both ends. Those that differ only in the
  * dimension before theirs are evenly spaced, and so are one copy. */
-static fsdp_status spread(const fsdp_destination *to, const fsdp_element_span *parcel,
+static fsdp_status spread(const fsdp_destination *to, const fsdp_element_span *span,
                           fsdp_error *err)
 {
-    size_t element_size = fsdp_tensor_element_size(to->want->tensor), dim = parcel->box->ndim;
-    uint64_t run = 1, pitch = 1, end = parcel->first + parcel->count, run_count;
-    const fsdp_box *box = parcel->box;
+    size_t element_size = fsdp_tensor_element_size(to->item->tensor), dim = span->box->ndim;
+    uint64_t run = 1, pitch = 1, end = span->first + span->count, run_count;
+    const fsdp_box *box = span->box;
     fsdp_box start = {.ndim = box->ndim};
     fsdp_status st = FSDP_OK;
 
@@ -49,15 +49,14 @@ static fsdp_status spread(const fsdp_destination *to, const fsdp_element_span *p
         pitch *= to->part.extent[dim];
     }
     run_count = dim > 0 ? box->extent[dim - 1] : 1;
-    for (uint64_t at = parcel->first, length, rows; st == FSDP_OK && at < end;
-         at += length * rows) {
+    for (uint64_t at = span->first, length, rows; st == FSDP_OK && at < end; at += length * rows) {
         length = fsdp_min(run - at % run, end - at);
         rows = length < run ? 1 : fsdp_min((end - at) / run, run_count - at / run % run_count);
         fsdp_box_locate(start.offset, box, at);
-        st = move_rows(to, parcel->device,
+        st = move_rows(to, span->device,
                        (fsdp_copy){FSDP_TO_DEVICE,
                                    to->data + fsdp_box_begin(&to->part, &start) * element_size,
-                                   parcel->data + (at - parcel->first) * element_size,
+                                   span->data + (at - span->first) * element_size,
                                    length * element_size, rows, pitch * element_size},
                        err);
     }
@@ -66,39 +65,38 @@ static fsdp_status spread(const fsdp_destination *to, const fsdp_element_span *p
 
 typedef struct {
     const fsdp_destination *to;
-    const fsdp_element_span *parcel;
-} relay;
+    const fsdp_element_span *span;
+} visit;
 
 static fsdp_status pass_on(void *context, size_t offset, void *data, size_t size, fsdp_error *err)
 {
-    const relay *r = context;
-    size_t element_size = fsdp_tensor_element_size(r->to->want->tensor);
+    const visit *r = context;
+    size_t element_size = fsdp_tensor_element_size(r->to->item->tensor);
 
     return spread(r->to,
-                  &(fsdp_element_span){r->parcel->box, r->parcel->first + offset / element_size,
+                  &(fsdp_element_span){r->span->box, r->span->first + offset / element_size,
                                        size / element_size, NULL, data},
                   err);
 }
 
-fsdp_status fsdp_deliver(const fsdp_destination *to, const fsdp_element_span *parcel,
-                         fsdp_error *err)
+fsdp_status fsdp_deliver(const fsdp_destination *to, const fsdp_element_span *span, fsdp_error *err)
 {
-    const fsdp_region *region = to->want->region;
-    fsdp_device *from = parcel->device;
+    const fsdp_region *region = to->item->region;
+    fsdp_device *from = span->device;
 
     if (!from || (!to->compare && (region->device == from || region->pinned_by == from)))
-        return spread(to, parcel, err);
-    return fsdp_device_visit(from, parcel->data,
-                             parcel->count * fsdp_tensor_element_size(to->want->tensor), pass_on,
-                             &(relay){to, parcel}, err);
+        return spread(to, span, err);
+    return fsdp_device_visit(from, span->data,
+                             span->count * fsdp_tensor_element_size(to->item->tensor), pass_on,
+                             &(visit){to, span}, err);
 }
 
-fsdp_status fsdp_read_items_finish(const fsdp_buf *wants, fsdp_status mine, fsdp_error *err)
+fsdp_status fsdp_read_items_finish(const fsdp_buf *items, fsdp_status mine, fsdp_error *err)
 {
     fsdp_device *target = NULL, *pinner = NULL;
 
-    for (size_t i = 0; i < wants->size / sizeof(fsdp_read_item); i++) {
-        const fsdp_region *region = ((const fsdp_read_item *)wants->data)[i].region;
+    for (size_t i = 0; i < items->size / sizeof(fsdp_read_item); i++) {
+        const fsdp_region *region = ((const fsdp_read_item *)items->data)[i].region;
 
         target = region->device ? region->device : target;
         pinner = region->pinned_by ? region->pinned_by : pinner;

@@ -4,12 +4,12 @@
 
 #include "copy/memory_sink.h"
 
-/* One box of a want, and where that starts in its memory. */
+/* One box of a read item, and where that starts in its memory. */
 typedef struct fsdp_destination {
-    fsdp_read_item *want;
+    fsdp_read_item *item;
     fsdp_box part;
     char *data;
-    bool compare; /* nothing is written, and the want's `differs` is set instead */
+    bool compare; /* nothing is written, and the item's `differs` is set instead */
 } fsdp_destination;
 
 /* `count` consecutive elements of a box within the destination's, from `first`. */
@@ -21,11 +21,11 @@ typedef struct fsdp_element_span {
 } fsdp_element_span;
 
 /* A device's copies may still be in its side queue on return. */
-fsdp_status fsdp_deliver(const fsdp_destination *to, const fsdp_element_span *parcel,
+fsdp_status fsdp_deliver(const fsdp_destination *to, const fsdp_element_span *span,
                          fsdp_error *err);
 
 /* After the last delivery: pinned memory is ready for the host, and a device's for the trainer's
  * stream. `mine` is the status so far, which is kept if it is a failure. */
-fsdp_status fsdp_read_items_finish(const fsdp_buf *wants, fsdp_status mine, fsdp_error *err);
+fsdp_status fsdp_read_items_finish(const fsdp_buf *items, fsdp_status mine, fsdp_error *err);
 
 #endif

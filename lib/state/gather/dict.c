@@ -20,7 +20,7 @@ typedef struct {
     fsdp_plan plan;
     const fsdp_tensor **planned; /* by id, for the tensors of the tree that is followed */
     fsdp_node **made;            /* likewise */
-    fsdp_buf wants;
+    fsdp_buf items;
 } builder;
 
 static void add_region(builder *b, fsdp_node *node, const fsdp_tensor *planned, fsdp_region region)
@@ -36,7 +36,7 @@ static void add_region(builder *b, fsdp_node *node, const fsdp_tensor *planned, 
     region.pinned_by = b->pins ? b->device : NULL;
     fsdp_hold_region(b->dict, node, &region);
     if (fsdp_state_is_sound(b->dict))
-        fsdp_buf_add(&b->wants, &(fsdp_read_item){.tensor = planned, .region = &held->last->region},
+        fsdp_buf_add(&b->items, &(fsdp_read_item){.tensor = planned, .region = &held->last->region},
                      sizeof(fsdp_read_item));
 }
 
@@ -205,11 +205,11 @@ fsdp_status fsdp_dict_gather(fsdp_state **out, fsdp_group *group, const fsdp_cat
     if (st == FSDP_OK && kind == FSDP_KIND_FULL)
         st = fsdp_all_gather_values(&b.plan, group, own);
     if (st == FSDP_OK && kind == FSDP_KIND_FULL && group->comm && group->comm->fabric)
-        st = fsdp_gather_whole(group, build_dict(&b, own, &group->err), &b.plan, &b.wants,
+        st = fsdp_gather_whole(group, build_dict(&b, own, &group->err), &b.plan, &b.items,
                                !(flags & FSDP_DICT_RANK0_ONLY));
     else if (st == FSDP_OK)
-        st = fsdp_exchange(group, build_dict(&b, own, &group->err), &b.plan, &b.wants, false);
-    fsdp_buf_free(&b.wants);
+        st = fsdp_exchange(group, build_dict(&b, own, &group->err), &b.plan, &b.items, false);
+    fsdp_buf_free(&b.items);
     fsdp_plan_free(&b.plan);
     *out = st == FSDP_OK ? b.dict : NULL;
     if (st != FSDP_OK)

@@ -2,116 +2,122 @@
 
 #include <string.h>
 
-fsdp_status fsdp_transfer_open(fsdp_transfer *link, fsdp_group *group, fsdp_plan *plan,
+fsdp_status fsdp_transfer_open(fsdp_transfer *transfer, fsdp_group *group, fsdp_plan *plan,
                                fsdp_error *err)
 {
-    *link = (fsdp_transfer){.group = group, .plan = plan};
-    return fsdp_buf_extend(&link->window, FSDP_WINDOW_SIZE) ? FSDP_OK : fsdp_fail_memory(err);
+    *transfer = (fsdp_transfer){.group = group, .plan = plan};
+    return fsdp_buf_extend(&transfer->window, FSDP_WINDOW_SIZE) ? FSDP_OK : fsdp_fail_memory(err);
 }
 
-fsdp_status fsdp_transfer_close(fsdp_transfer *link)
+fsdp_status fsdp_transfer_close(fsdp_transfer *transfer)
 {
-    fsdp_buf_free(&link->window);
-    fsdp_buf_free(&link->staging);
-    return fsdp_error_pass(&link->group->err, &link->failure);
+    fsdp_buf_free(&transfer->window);
+    fsdp_buf_free(&transfer->staging);
+    return fsdp_error_pass(&transfer->group->err, &transfer->failure);
 }
 
-bool fsdp_transfer_note(fsdp_transfer *link, fsdp_status st, const fsdp_error *err)
+bool fsdp_transfer_note(fsdp_transfer *transfer, fsdp_status st, const fsdp_error *err)
 {
-    if (st != FSDP_OK && link->failure.status == FSDP_OK)
-        fsdp_error_set(&link->failure, st, "%s", err->message);
+    if (st != FSDP_OK && transfer->failure.status == FSDP_OK)
+        fsdp_error_set(&transfer->failure, st, "%s", err->message);
     return st == FSDP_OK;
 }
 
-static const fsdp_tensor *tensor_of(const fsdp_transfer *link, const fsdp_pull_request *order)
+static const fsdp_tensor *tensor_of(const fsdp_transfer *transfer, const fsdp_pull_request *request)
 {
-    return link->plan->source.catalog.tensors[order->tensor];
+    return transfer->plan->source.catalog.tensors[request->tensor];
 }
 
-uint64_t fsdp_order_step(const fsdp_transfer *link, const fsdp_pull_request *order, uint64_t done)
+uint64_t fsdp_request_step(const fsdp_transfer *transfer, const fsdp_pull_request *request,
+                           uint64_t done)
 {
-    return fsdp_min(order->count - done,
-                    FSDP_WINDOW_SIZE / fsdp_tensor_element_size(tensor_of(link, order)));
+    return fsdp_min(request->count - done,
+                    FSDP_WINDOW_SIZE / fsdp_tensor_element_size(tensor_of(transfer, request)));
 }
 
-const void *fsdp_order_read(fsdp_transfer *link, const fsdp_pull_request *order, uint64_t done)
+const void *fsdp_request_read(fsdp_transfer *transfer, const fsdp_pull_request *request,
+                              uint64_t done)
 {
-    fsdp_fetcher fetcher = {
-        .source = &link->plan->source, .tensor = tensor_of(link, order), .staging = &link->staging};
-    uint64_t first = order->first + done, count = fsdp_order_step(link, order, done);
-    const void *lent = fsdp_borrow(&fetcher, &order->box, first, count);
+    fsdp_fetcher fetcher = {.source = &transfer->plan->source,
+                            .tensor = tensor_of(transfer, request),
+                            .staging = &transfer->staging};
+    uint64_t first = request->first + done, count = fsdp_request_step(transfer, request, done);
+    const void *lent = fsdp_borrow(&fetcher, &request->box, first, count);
     fsdp_error err;
 
     if (lent)
         return lent;
     if (!fsdp_transfer_note(
-            link, fsdp_fetch(link->window.data, &fetcher, &order->box, first, count, &err), &err))
-        memset(link->window.data, 0, link->window.size);
-    return link->window.data;
+            transfer,
+            fsdp_fetch(transfer->window.data, &fetcher, &request->box, first, count, &err), &err))
+        memset(transfer->window.data, 0, transfer->window.size);
+    return transfer->window.data;
 }
 
-static bool send_to(fsdp_transfer *link, size_t peer, const void *data, size_t size)
+static bool send_to(fsdp_transfer *transfer, size_t peer, const void *data, size_t size)
 {
     fsdp_error err;
 
-    return fsdp_transfer_note(link, fsdp_send(link->group, peer, data, size, &err), &err);
+    return fsdp_transfer_note(transfer, fsdp_send(transfer->group, peer, data, size, &err), &err);
 }
 
-bool fsdp_transfer_receive(fsdp_transfer *link, size_t peer, void *data, size_t size)
+bool fsdp_transfer_receive(fsdp_transfer *transfer, size_t peer, void *data, size_t size)
 {
     fsdp_error err;
 
-    return fsdp_transfer_note(link, fsdp_receive(link->group, peer, data, size, &err), &err);
+    return fsdp_transfer_note(transfer, fsdp_receive(transfer->group, peer, data, size, &err),
+                              &err);
 }
 
-bool fsdp_request_from(fsdp_transfer *link, size_t peer, const fsdp_pull_request *orders,
+bool fsdp_request_from(fsdp_transfer *transfer, size_t peer, const fsdp_pull_request *requests,
                        size_t count)
 {
-    return send_to(link, peer, &count, sizeof count) &&
-           (count == 0 || send_to(link, peer, orders, count * sizeof *orders));
+    return send_to(transfer, peer, &count, sizeof count) &&
+           (count == 0 || send_to(transfer, peer, requests, count * sizeof *requests));
 }
 
-static bool is_sound(const fsdp_transfer *link, const fsdp_pull_request *order)
+static bool is_sound(const fsdp_transfer *transfer, const fsdp_pull_request *request)
 {
-    return order->count == 0 ||
-           (order->tensor < link->plan->source.catalog.tensor_count &&
-            order->box.ndim == tensor_of(link, order)->info.ndim &&
-            fsdp_box_fits(&order->box, tensor_of(link, order)->info.shape) &&
-            fsdp_within(order->first, order->count, fsdp_box_volume(&order->box)));
+    return request->count == 0 ||
+           (request->tensor < transfer->plan->source.catalog.tensor_count &&
+            request->box.ndim == tensor_of(transfer, request)->info.ndim &&
+            fsdp_box_fits(&request->box, tensor_of(transfer, request)->info.shape) &&
+            fsdp_within(request->first, request->count, fsdp_box_volume(&request->box)));
 }
 
-static bool refuse(fsdp_transfer *link, size_t peer)
+static bool refuse(fsdp_transfer *transfer, size_t peer)
 {
     fsdp_error err;
 
     return fsdp_transfer_note(
-        link, fsdp_fail(&err, FSDP_ERR_COMM, "the message from rank %zu is garbled", peer), &err);
+        transfer, fsdp_fail(&err, FSDP_ERR_COMM, "the message from rank %zu is garbled", peer),
+        &err);
 }
 
-static bool fill_order(fsdp_transfer *link, size_t peer, const fsdp_pull_request *order)
+static bool answer(fsdp_transfer *transfer, size_t peer, const fsdp_pull_request *request)
 {
-    bool connected = is_sound(link, order) || refuse(link, peer);
+    bool connected = is_sound(transfer, request) || refuse(transfer, peer);
 
-    for (uint64_t done = 0, step; connected && done < order->count; done += step) {
-        step = fsdp_order_step(link, order, done);
-        connected = send_to(link, peer, fsdp_order_read(link, order, done),
-                            step * fsdp_tensor_element_size(tensor_of(link, order)));
+    for (uint64_t done = 0, step; connected && done < request->count; done += step) {
+        step = fsdp_request_step(transfer, request, done);
+        connected = send_to(transfer, peer, fsdp_request_read(transfer, request, done),
+                            step * fsdp_tensor_element_size(tensor_of(transfer, request)));
     }
     return connected;
 }
 
-void fsdp_serve(fsdp_transfer *link, size_t peer)
+void fsdp_serve(fsdp_transfer *transfer, size_t peer)
 {
-    fsdp_pull_request orders[FSDP_ORDERS_AT_ONCE];
+    fsdp_pull_request requests[FSDP_REQUESTS_AT_ONCE];
     size_t count;
 
-    while (fsdp_transfer_receive(link, peer, &count, sizeof count) && count > 0) {
-        if (count > FSDP_ORDERS_AT_ONCE
-                ? !refuse(link, peer)
-                : !fsdp_transfer_receive(link, peer, orders, count * sizeof *orders))
+    while (fsdp_transfer_receive(transfer, peer, &count, sizeof count) && count > 0) {
+        if (count > FSDP_REQUESTS_AT_ONCE
+                ? !refuse(transfer, peer)
+                : !fsdp_transfer_receive(transfer, peer, requests, count * sizeof *requests))
             return;
         for (size_t i = 0; i < count; i++)
-            if (!fill_order(link, peer, &orders[i]))
+            if (!answer(transfer, peer, &requests[i]))
                 return;
     }
 }

@@ -1,4 +1,5 @@
-/* Tensor data between two ranks: one pulls, and the other serves until told that it is done.
+/* Sending tensor data between two ranks: one requests ranges, and the other serves until told to
+ * stop.
  *
  * A server that cannot read its memory still sends the right number of bytes, so that neither side
  * is left waiting, and says so in the round that always follows. */
@@ -7,7 +8,7 @@
 
 #include "state/plan/plan.h"
 
-#define FSDP_ORDERS_AT_ONCE 32
+#define FSDP_REQUESTS_AT_ONCE 32
 
 /* `count` consecutive elements of a box within one piece, from `first`. */
 typedef struct fsdp_pull_request {
@@ -25,27 +26,29 @@ typedef struct fsdp_transfer {
 } fsdp_transfer;
 
 /* Do this before the ranks agree to start. Close it whatever the status. */
-fsdp_status fsdp_transfer_open(fsdp_transfer *link, fsdp_group *group, fsdp_plan *plan,
+fsdp_status fsdp_transfer_open(fsdp_transfer *transfer, fsdp_group *group, fsdp_plan *plan,
                                fsdp_error *err);
 
-/* Returns the link's first failure, and puts it in the group. */
-fsdp_status fsdp_transfer_close(fsdp_transfer *link);
+/* Returns the transfer's first failure, and puts it in the group. */
+fsdp_status fsdp_transfer_close(fsdp_transfer *transfer);
 
 /* Keeps a failure, unless there was one before. Returns whether `st` is FSDP_OK. */
-bool fsdp_transfer_note(fsdp_transfer *link, fsdp_status st, const fsdp_error *err);
+bool fsdp_transfer_note(fsdp_transfer *transfer, fsdp_status st, const fsdp_error *err);
 
-/* How many elements of an order, after `done`, travel in the next message. */
-uint64_t fsdp_order_step(const fsdp_transfer *link, const fsdp_pull_request *order, uint64_t done);
+/* How many elements of a request, after `done`, travel in the next message. */
+uint64_t fsdp_request_step(const fsdp_transfer *transfer, const fsdp_pull_request *request,
+                           uint64_t done);
 
-/* Those elements out of this rank's own memory. They last until the link's next use. */
-const void *fsdp_order_read(fsdp_transfer *link, const fsdp_pull_request *order, uint64_t done);
+/* Those elements out of this rank's own memory. They last until the transfer's next use. */
+const void *fsdp_request_read(fsdp_transfer *transfer, const fsdp_pull_request *request,
+                              uint64_t done);
 
-/* Sends up to FSDP_ORDERS_AT_ONCE orders, whose messages must then be received in turn. None at
+/* Sends up to FSDP_REQUESTS_AT_ONCE requests, whose messages must then be received in turn. None at
  * all ends the serving. False if the peer is lost. */
-bool fsdp_request_from(fsdp_transfer *link, size_t peer, const fsdp_pull_request *orders,
+bool fsdp_request_from(fsdp_transfer *transfer, size_t peer, const fsdp_pull_request *requests,
                        size_t count);
-bool fsdp_transfer_receive(fsdp_transfer *link, size_t peer, void *data, size_t size);
+bool fsdp_transfer_receive(fsdp_transfer *transfer, size_t peer, void *data, size_t size);
 
-void fsdp_serve(fsdp_transfer *link, size_t peer);
+void fsdp_serve(fsdp_transfer *transfer, size_t peer);
 
 #endif

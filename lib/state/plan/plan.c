@@ -2,6 +2,7 @@
 
 #include "state/plan/assign.h"
 #include "tree/serialize.h"
+#include "util/crc.h"
 
 #include <string.h>
 
@@ -20,7 +21,7 @@ static fsdp_download download_from(const fsdp_tensor *tensor, const fsdp_own_pie
 {
     return (fsdp_download){own->device, own->data + offset,
                            own->data + fsdp_tensor_piece_bytes(tensor, tensor->layout, own->piece),
-                           fsdp_own_of(tensor)->patience};
+                           fsdp_own_of(tensor)->timeout};
 }
 
 fsdp_status fsdp_own_piece_visit(const fsdp_tensor *tensor, const fsdp_own_piece *piece,
@@ -61,34 +62,6 @@ static fsdp_status read_own(fsdp_source *source, fsdp_request *request, fsdp_err
                               request->size, err);
 }
 
-static fsdp_status take_offer(void *context, size_t rank, fsdp_cursor offer, fsdp_error *err)
-{
-    fsdp_plan *plan = context;
-
-    plan->was_reused &=
-        offer.left == FSDP_SAVE_ID_SIZE && memcmp(offer.at, plan->id.text, offer.left) == 0;
-    return FSDP_OK;
-}
-
-/* A rank whose part is unchanged offers its plan's id. The plan stands if all offer the same. */
-static fsdp_status try_reuse(fsdp_plan *plan, fsdp_group *group, const fsdp_buf *signature)
-{
-    fsdp_status st = fsdp_buf_check(signature, &group->err);
-    fsdp_buf message = {0};
-
-    if (st == FSDP_OK && plan->signature.size == signature->size &&
-        memcmp(plan->signature.data, signature->data, signature->size) == 0)
-        fsdp_buf_text(&message, plan->id.text);
-    plan->was_reused = true;
-    st = fsdp_gather(group, st, &message, take_offer, plan);
-    if (!plan->was_reused)
-        message.size = 0;
-    st = fsdp_broadcast(group, st, &message);
-    plan->was_reused = message.size > 0;
-    fsdp_buf_free(&message);
-    return st;
-}
-
 static fsdp_status take_tree(void *all, size_t rank, fsdp_cursor payload, fsdp_error *err)
 {
     fsdp_catalog theirs = {0};
@@ -100,33 +73,6 @@ static fsdp_status take_tree(void *all, size_t rank, fsdp_cursor payload, fsdp_e
     return st;
 }
 
-static fsdp_status decide(fsdp_buf *out, fsdp_union *all, fsdp_error *err)
-{
-    fsdp_save_id id;
-    fsdp_status st = fsdp_union_close(all, err);
-
-    if (st == FSDP_OK)
-        st = fsdp_assign(all, err);
-    if (st == FSDP_OK)
-        st = fsdp_save_id_new(&id, err);
-    if (st == FSDP_OK) {
-        fsdp_serialize_catalog(out, &all->catalog);
-        fsdp_buf_text(out, id.text);
-    }
-    return st;
-}
-
-static fsdp_status adopt(fsdp_plan *plan, fsdp_cursor in, fsdp_error *err)
-{
-    static const fsdp_source_ops ops = {.read = read_own, .lend = lend};
-    fsdp_status st = fsdp_deserialize_catalog(&plan->source.catalog, &in, err);
-
-    plan->source.ops = &ops;
-    plan->source.path = "memory";
-    memcpy(plan->id.text, in.at, fsdp_min(in.left, FSDP_SAVE_ID_SIZE));
-    return st == FSDP_OK ? fsdp_catalog_index(&plan->source.catalog, err) : st;
-}
-
 /* One pass over the ranks' trees. The message is left empty if another is needed. */
 static fsdp_status unite(fsdp_buf *message, fsdp_interner *unlike, fsdp_group *group,
                          const fsdp_buf *signature)
@@ -135,13 +81,30 @@ static fsdp_status unite(fsdp_buf *message, fsdp_interner *unlike, fsdp_group *g
     size_t known = unlike ? unlike->count : 0;
     fsdp_status st = fsdp_gather(group, FSDP_OK, signature, take_tree, &all);
 
-    if (st == FSDP_OK && group->rank == 0 && (!unlike || unlike->count == known))
-        st = decide(message, &all, &group->err);
+    if (st == FSDP_OK && group->rank == 0 && (!unlike || unlike->count == known)) {
+        st = fsdp_union_close(&all, &group->err);
+        if (st == FSDP_OK)
+            st = fsdp_assign(&all, &group->err);
+        if (st == FSDP_OK)
+            fsdp_serialize_catalog(message, &all.catalog);
+    }
     fsdp_union_free(&all);
     return fsdp_broadcast(group, st, message);
 }
 
-/* The rounds' verdict is returned; a failure of this rank's own after them goes to *mine. */
+static fsdp_status adopt(fsdp_plan *plan, const fsdp_buf *message, fsdp_error *err)
+{
+    static const fsdp_source_ops ops = {.read = read_own, .lend = lend};
+    fsdp_cursor in = fsdp_cursor_over(message->data, message->size);
+    fsdp_status st = fsdp_deserialize_catalog(&plan->source.catalog, &in, err);
+
+    plan->source.ops = &ops;
+    plan->source.path = "memory";
+    plan->crc = fsdp_crc64(0, message->data, message->size);
+    return st == FSDP_OK ? fsdp_catalog_index(&plan->source.catalog, err) : st;
+}
+
+/* The rounds' status is returned; a failure of this rank's own after them goes to *mine. */
 static fsdp_status make_anew(fsdp_status *mine, fsdp_plan *plan, fsdp_group *group,
                              fsdp_buf *signature)
 {
@@ -154,7 +117,7 @@ static fsdp_status make_anew(fsdp_status *mine, fsdp_plan *plan, fsdp_group *gro
         st = unite(&message, plan->keeps_unlike ? &unlike : NULL, group, signature);
     fsdp_interner_free(&unlike);
     if (st == FSDP_OK)
-        *mine = adopt(plan, fsdp_cursor_over(message.data, message.size), &group->err);
+        *mine = adopt(plan, &message, &group->err);
     if (st == FSDP_OK && *mine == FSDP_OK) {
         plan->signature = *signature;
         *signature = (fsdp_buf){0};
@@ -228,7 +191,7 @@ static fsdp_status attach(fsdp_plan *plan, const fsdp_catalog *own, fsdp_group *
     if (!owns || !plan->entry_of)
         return fsdp_fail_memory(err);
     for (size_t i = 0; i < planned->tensor_count; i++) {
-        owns[i].patience = group->timeout;
+        owns[i].timeout = group->timeout;
         planned->tensors[i]->stored = &owns[i];
     }
     for (size_t i = 0; i < own->entry_count; i++) {
@@ -247,18 +210,24 @@ fsdp_status fsdp_plan_update(fsdp_plan *plan, fsdp_group *group, const fsdp_cata
 {
     fsdp_status st, mine = FSDP_OK;
     fsdp_buf signature = {0};
+    bool has_changed;
 
     fsdp_serialize_catalog(&signature, own);
     fsdp_buf_u64(&signature, group->rank);
     fsdp_buf_u64(&signature, group->size);
     fsdp_buf_uint(&signature, plan->keeps_unlike, 1);
-    st = try_reuse(plan, group, &signature);
+    has_changed = signature.failed || signature.size != plan->signature.size ||
+                  memcmp(signature.data, plan->signature.data, signature.size) != 0;
+    st = fsdp_agree_any(&has_changed, group);
+    plan->was_reused = !has_changed;
     if (st == FSDP_OK && !plan->was_reused)
         st = make_anew(&mine, plan, group, &signature);
     fsdp_buf_free(&signature);
     if (st != FSDP_OK)
         return st;
-    return fsdp_agree(group, mine == FSDP_OK ? attach(plan, own, group) : mine);
+    if (mine == FSDP_OK)
+        mine = attach(plan, own, group);
+    return fsdp_agree_on(group, mine, "follow the plan %016" PRIx64, plan->crc);
 }
 
 void fsdp_plan_free(fsdp_plan *plan)

@@ -1,6 +1,6 @@
-/* A plan: what the ranks hold between them, and which rank answers for each piece. All ranks have
- * the same one. It has no values and no addresses of its own, so it serves for as long as the
- * layout stands. */
+/* A plan is the union of the ranks' trees, with one rank as the owner of each piece of a tensor. A
+ * save writes by it, and a state dict is gathered by it. All ranks have the same one. It has no
+ * values and no addresses of its own, so it serves for as long as the layout stands. */
 #ifndef FSDP_STATE_PLAN_PLAN_H
 #define FSDP_STATE_PLAN_PLAN_H
 
@@ -8,7 +8,7 @@
 #include "device/ring.h"
 #include "state/snapshot.h"
 
-/* A piece that this rank has, as the one who answers for it or as a replica. */
+/* A piece that this rank has, as its owner or as a replica. */
 typedef struct fsdp_own_piece {
     size_t piece;
     fsdp_device *device;
@@ -19,8 +19,8 @@ typedef struct fsdp_own_piece {
 typedef struct fsdp_own {
     fsdp_own_piece *pieces;
     size_t count;
-    double patience; /* for reading them, which may go on while other calls set the device's */
-    bool is_copy;    /* what this rank writes of it is no longer in the trainer's memory */
+    double timeout; /* for reading them, which may go on while other calls set the device's */
+    bool is_copy;   /* what this rank writes of it is no longer in the trainer's memory */
     const fsdp_held *held; /* NULL if our state lacks the tensor; it lives as long as that state */
 } fsdp_own;
 
@@ -28,7 +28,7 @@ typedef struct fsdp_own {
 typedef struct fsdp_plan {
     /* Its layouts' file numbers are ranks, and it reads the pieces that this rank has. */
     fsdp_source source;
-    fsdp_save_id id;
+    uint64_t crc;       /* of the plan as rank 0 sent it */
     fsdp_buf signature; /* this rank's part in it */
     bool was_reused;
     /* Set by the caller: where ranks have things of different types or shapes under one name, the

@@ -11,16 +11,16 @@
 typedef struct {
     size_t rank;
     uint64_t crc;
-} sighting;
+} holder;
 
 static fsdp_status garbled(size_t rank, fsdp_error *err)
 {
     return fsdp_fail(err, FSDP_ERR_COMM, "the message from rank %zu is garbled", rank);
 }
 
-/* Sets *first to the first sighting, which is `now` if there was none before. */
-static fsdp_status see(sighting *first, fsdp_replicas *r, const uint64_t key[2], sighting now,
-                       fsdp_error *err)
+/* Sets *first to the first holder of an entry or piece, which is `now` if it is new. */
+static fsdp_status first_holder(holder *first, fsdp_replicas *r, const uint64_t key[2], holder now,
+                                fsdp_error *err)
 {
     size_t known = r->seen.count, number;
     fsdp_status st = fsdp_intern(&number, &r->seen, key, 2 * sizeof *key, err);
@@ -30,7 +30,7 @@ static fsdp_status see(sighting *first, fsdp_replicas *r, const uint64_t key[2],
         st = fsdp_buf_check(&r->firsts, err);
     }
     if (st == FSDP_OK)
-        *first = ((const sighting *)r->firsts.data)[number];
+        *first = ((const holder *)r->firsts.data)[number];
     return st;
 }
 
@@ -92,12 +92,12 @@ static fsdp_status take_value(fsdp_replicas *r, size_t rank, fsdp_cursor *in, fs
     const fsdp_catalog *planned = &r->plan->source.catalog;
     uint64_t index = fsdp_take_u64(in);
     fsdp_node *value = NULL;
-    sighting first;
+    holder first;
     fsdp_status st;
 
     if (index >= planned->entry_count || fsdp_entry_tensor(&planned->entries[index]))
         return garbled(rank, err);
-    st = see(&first, r, (uint64_t[]){index, NOT_A_PIECE}, (sighting){.rank = rank}, err);
+    st = first_holder(&first, r, (uint64_t[]){index, NOT_A_PIECE}, (holder){.rank = rank}, err);
     if (st == FSDP_OK)
         st =
             fsdp_deserialize_value(&value, first.rank == rank ? &r->plan->arena : scratch, in, err);
@@ -200,11 +200,11 @@ static fsdp_status take_sums(void *context, size_t rank, fsdp_cursor sums, fsdp_
     while (st == FSDP_OK && sums.left > 0) {
         uint64_t id = fsdp_take_u64(&sums), piece = fsdp_take_u64(&sums),
                  crc = fsdp_take_u64(&sums);
-        sighting first;
+        holder first;
 
         if (sums.failed || id >= planned->tensor_count)
             return garbled(rank, err);
-        st = see(&first, r, (uint64_t[]){id, piece}, (sighting){rank, crc}, err);
+        st = first_holder(&first, r, (uint64_t[]){id, piece}, (holder){rank, crc}, err);
         if (st == FSDP_OK && first.crc != crc)
             st = r->strict ? refuse(planned->tensors[id]->info.name, first.rank, rank, "", err)
                            : note_difference(r, id, err);

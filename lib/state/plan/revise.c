@@ -29,7 +29,7 @@ static fsdp_status take_records(void *context, size_t rank, fsdp_cursor in, fsdp
     return fsdp_buf_check(context, err);
 }
 
-static fsdp_status share_records(reviser *r, fsdp_group *group)
+static fsdp_status all_gather_records(reviser *r, fsdp_group *group)
 {
     const fsdp_piece_sum *sums = (const fsdp_piece_sum *)r->replicas->sums.data;
     fsdp_buf mine = {0};
@@ -242,7 +242,7 @@ fsdp_status fsdp_plan_revise(fsdp_plan *out, const fsdp_replicas *replicas, fsdp
                  .arena = &out->source.catalog.arena,
                  .rank = group->rank,
                  .world_size = group->size};
-    fsdp_status st = replicas->differing.size > 0 ? share_records(&r, group) : FSDP_OK;
+    fsdp_status st = replicas->differing.size > 0 ? all_gather_records(&r, group) : FSDP_OK;
 
     out->source = replicas->plan->source;
     *r.arena = (fsdp_arena){0};

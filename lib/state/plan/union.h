@@ -1,4 +1,4 @@
-/* On rank 0: putting the ranks' trees together into the checkpoint's. */
+/* On rank 0: merging the ranks' trees into the checkpoint's. */
 #ifndef FSDP_STATE_PLAN_UNION_H
 #define FSDP_STATE_PLAN_UNION_H
 

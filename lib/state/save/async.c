@@ -1,11 +1,12 @@
 /* A saver's stages, and what moves it on:
  *
- *   IDLE -start-> STAGING -thread-> WRITING -thread-> WRITTEN -settle-> ENDED -wait-> IDLE
+ *   IDLE -start-> STAGING -thread-> WRITING -thread-> WRITTEN -complete-> ENDED -wait-> IDLE
  *
- * With a channel of its own (or no other ranks) the thread commits too, and settling only joins it.
- * Otherwise the thread never touches the comm: the start compares the replicas, and settling runs
- * the commit's rounds. Until it is joined, the thread owns `saving`, `plan` and `pool`, but from
- * WRITING on it leaves the pool's stash as it is, for the trainer's stream to wait on. */
+ * With a channel of its own (or no other ranks) the thread commits too, and completing only joins
+ * it. Otherwise the thread never touches the comm: the start compares the replicas, and completing
+ * runs the commit's rounds. Until it is joined, the thread owns `saving`, `plan` and `pool`, but
+ * from WRITING on it leaves the pool's staging buffer as it is, for the trainer's stream to wait
+ * on. */
 #include "state/save/samples.h"
 #include "state/save/staging.h"
 #include "util/abi.h"
@@ -141,7 +142,7 @@ static void *work(void *context)
     return NULL;
 }
 
-static void settle(fsdp_saver *saver)
+static void complete(fsdp_saver *saver)
 {
     if (stage_of(saver) == ENDED)
         return;
@@ -218,7 +219,7 @@ fsdp_status fsdp_saver_wait_staged(fsdp_saver *saver, fsdp_error *err)
         pthread_cond_wait(&saver->moved_on, &saver->lock);
     is_in_flight = saver->stage == WRITING;
     pthread_mutex_unlock(&saver->lock);
-    return is_in_flight ? fsdp_staging_buffer_hold_stream(&saver->pool.stash, err) : FSDP_OK;
+    return is_in_flight ? fsdp_staging_buffer_hold_stream(&saver->pool.from_device, err) : FSDP_OK;
 }
 
 fsdp_status fsdp_saver_test(bool *done, fsdp_saver *saver, fsdp_error *err)
@@ -237,7 +238,7 @@ fsdp_status fsdp_saver_test(bool *done, fsdp_saver *saver, fsdp_error *err)
         st = fsdp_agree_any(&busy, &group);
     *done = st == FSDP_OK && !busy;
     if (*done)
-        settle(saver);
+        complete(saver);
     return fsdp_group_result(&group, st, err);
 }
 
@@ -247,7 +248,7 @@ fsdp_status fsdp_saver_wait(fsdp_report **out, fsdp_saver *saver, fsdp_error *er
         *out = NULL;
     if (stage_of(saver) == IDLE)
         return FSDP_OK;
-    settle(saver);
+    complete(saver);
     move_to(saver, IDLE);
     return fsdp_saving_end(out, &saver->saving, saver->status, err);
 }

@@ -13,7 +13,7 @@ static uint64_t bytes_of(const fsdp_tensor *tensor, const fsdp_own_piece *own)
 void fsdp_pool_free(fsdp_pool *pool)
 {
     free(pool->data);
-    fsdp_staging_buffer_free(&pool->stash);
+    fsdp_staging_buffer_free(&pool->from_device);
     fsdp_staging_buffer_free(&pool->changing);
 }
 
@@ -28,9 +28,9 @@ typedef struct {
 typedef struct {
     fsdp_buf moves[2];
     uint64_t bytes[2];
-} removal;
+} move_list;
 
-static void add_move(removal *r, const fsdp_tensor *tensor, fsdp_own_piece *piece)
+static void add_move(move_list *r, const fsdp_tensor *tensor, fsdp_own_piece *piece)
 {
     move m = {.region.box = fsdp_layout_box(tensor->layout, piece->piece),
               .tensor = tensor,
@@ -42,29 +42,30 @@ static void add_move(removal *r, const fsdp_tensor *tensor, fsdp_own_piece *piec
     r->bytes[on_device] += bytes_of(tensor, piece);
 }
 
-static fsdp_status move_from_device(fsdp_staging_buffer *stash, const removal *r, fsdp_error *err)
+static fsdp_status move_from_device(fsdp_staging_buffer *buffer, const move_list *r,
+                                    fsdp_error *err)
 {
     const move *moves = (const move *)r->moves[true].data;
-    fsdp_status st = fsdp_buf_check(&r->moves[true], err), sealed;
+    fsdp_status st = fsdp_buf_check(&r->moves[true], err), finished;
 
     if (st == FSDP_OK)
-        st = fsdp_staging_buffer_reserve(stash, r->bytes[true], err);
+        st = fsdp_staging_buffer_reserve(buffer, r->bytes[true], err);
     for (size_t i = 0; st == FSDP_OK && i < r->moves[true].size / sizeof *moves; i++) {
         fsdp_own_piece *piece = moves[i].piece;
 
-        st = fsdp_staging_buffer_add(&piece->data, stash, piece->data,
+        st = fsdp_staging_buffer_add(&piece->data, buffer, piece->data,
                                      bytes_of(moves[i].tensor, piece), err);
         piece->device = NULL;
     }
-    sealed = fsdp_staging_buffer_finish(stash, st == FSDP_OK ? err : NULL);
-    return st == FSDP_OK ? sealed : st;
+    finished = fsdp_staging_buffer_finish(buffer, st == FSDP_OK ? err : NULL);
+    return st == FSDP_OK ? finished : st;
 }
 
-static fsdp_status stage_changing(fsdp_saving *s, fsdp_staging_buffer *stash, fsdp_error *err)
+static fsdp_status stage_changing(fsdp_saving *s, fsdp_staging_buffer *buffer, fsdp_error *err)
 {
     const fsdp_catalog *planned = &s->plan->source.catalog;
     fsdp_status st = FSDP_OK;
-    removal r = {0};
+    move_list r = {0};
 
     for (size_t id = 0; id < planned->tensor_count; id++) {
         const fsdp_tensor *tensor = planned->tensors[id];
@@ -83,15 +84,15 @@ static fsdp_status stage_changing(fsdp_saving *s, fsdp_staging_buffer *stash, fs
         }
     }
     if (st == FSDP_OK)
-        st = move_from_device(stash, &r, err);
+        st = move_from_device(buffer, &r, err);
     fsdp_buf_free(&r.moves[true]);
-    return st == FSDP_OK ? fsdp_staging_buffer_hold_stream(stash, err) : st;
+    return st == FSDP_OK ? fsdp_staging_buffer_hold_stream(buffer, err) : st;
 }
 
 fsdp_status fsdp_stage_begin(fsdp_saving *s, fsdp_pool *pool, bool is_lazy)
 {
     fsdp_error *err = &s->group.err;
-    fsdp_status st = fsdp_staging_buffer_begin(&pool->stash, s->device, err);
+    fsdp_status st = fsdp_staging_buffer_begin(&pool->from_device, s->device, err);
 
     if (st == FSDP_OK && is_lazy)
         st = fsdp_staging_buffer_begin(&pool->changing, s->device, err);
@@ -102,7 +103,7 @@ fsdp_status fsdp_stage_await(const fsdp_pool *pool, fsdp_error *err)
 {
     fsdp_status st = fsdp_staging_buffer_await(&pool->changing, err);
 
-    return st == FSDP_OK ? fsdp_staging_buffer_await(&pool->stash, err) : st;
+    return st == FSDP_OK ? fsdp_staging_buffer_await(&pool->from_device, err) : st;
 }
 
 static bool is_ours_to_write(const fsdp_saving *s, const fsdp_tensor *tensor,
@@ -127,7 +128,7 @@ bool fsdp_has_large_replicas(const fsdp_saving *s)
 }
 
 /* Adds the tensor's moves, if they fit under `limit`. */
-static void plan_moves(removal *r, fsdp_saving *s, const fsdp_tensor *tensor, size_t limit)
+static void plan_moves(move_list *r, fsdp_saving *s, const fsdp_tensor *tensor, size_t limit)
 {
     fsdp_own *own = fsdp_own_of(tensor);
     bool all_pieces = tensor->has_replicas && !s->is_compared;
@@ -160,7 +161,7 @@ static fsdp_status grow(fsdp_pool *pool, size_t size, fsdp_error *err)
     return FSDP_OK;
 }
 
-static fsdp_status move_from_host(fsdp_pool *pool, const removal *r, fsdp_saving *s,
+static fsdp_status move_from_host(fsdp_pool *pool, const move_list *r, fsdp_saving *s,
                                   fsdp_error *err)
 {
     fsdp_resources quiet = {
@@ -168,18 +169,18 @@ static fsdp_status move_from_host(fsdp_pool *pool, const removal *r, fsdp_saving
     fsdp_job job = {.source = &s->plan->source, .resources = &quiet};
     move *moves = (move *)r->moves[false].data;
     size_t count = r->moves[false].size / sizeof *moves;
-    fsdp_read_item *wants = fsdp_arena_alloc(&s->arena, count, sizeof *wants);
+    fsdp_read_item *items = fsdp_arena_alloc(&s->arena, count, sizeof *items);
     fsdp_status st =
-        wants && !r->moves[false].failed ? grow(pool, r->bytes[false], err) : fsdp_fail_memory(err);
+        items && !r->moves[false].failed ? grow(pool, r->bytes[false], err) : fsdp_fail_memory(err);
 
     if (st != FSDP_OK)
         return st;
     for (size_t i = 0, offset = 0; i < count; i++) {
         moves[i].region.data = pool->data + offset;
-        wants[i] = (fsdp_read_item){.tensor = moves[i].tensor, .region = &moves[i].region};
+        items[i] = (fsdp_read_item){.tensor = moves[i].tensor, .region = &moves[i].region};
         offset += bytes_of(moves[i].tensor, moves[i].piece);
     }
-    st = fsdp_read_into_memory(&job, wants, count, err);
+    st = fsdp_read_into_memory(&job, items, count, err);
     for (size_t i = 0; i < count; i++)
         moves[i].piece->data = moves[i].region.data;
     return st;
@@ -189,7 +190,7 @@ fsdp_status fsdp_stage(bool *all, fsdp_saving *s, fsdp_pool *pool)
 {
     const fsdp_catalog *planned = &s->plan->source.catalog;
     fsdp_error *err = &s->group.err;
-    removal r = {0};
+    move_list r = {0};
     fsdp_status st;
 
     *all = true;
@@ -197,7 +198,7 @@ fsdp_status fsdp_stage(bool *all, fsdp_saving *s, fsdp_pool *pool)
         plan_moves(&r, s, planned->tensors[id], pool->limit);
         *all &= fsdp_own_of(planned->tensors[id])->is_copy;
     }
-    st = move_from_device(&pool->stash, &r, err);
+    st = move_from_device(&pool->from_device, &r, err);
     if (st == FSDP_OK)
         st = move_from_host(pool, &r, s, err);
     fsdp_buf_free(&r.moves[false]);

@@ -9,8 +9,8 @@
 typedef struct fsdp_pool {
     char *data; /* for what is in host memory */
     size_t size;
-    fsdp_staging_buffer stash; /* for what is on a device */
-    size_t limit;              /* on those two together */
+    fsdp_staging_buffer from_device; /* for what is on a device */
+    size_t limit;                    /* on those two together */
     fsdp_staging_buffer changing;
 } fsdp_pool;
 

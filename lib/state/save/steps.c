@@ -9,35 +9,16 @@
 #include "tree/serialize_report.h"
 #include "util/abi.h"
 
-#include <errno.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
-
 static bool is_full(const fsdp_saving *s)
 {
     return s->options.kind == FSDP_KIND_FULL;
-}
-
-/* The trainer may change its directory while we write. */
-static fsdp_status make_absolute(fsdp_saving *s, fsdp_error *err)
-{
-    char *directory = getcwd(NULL, 0);
-    fsdp_buf joined = {0};
-
-    if (!directory)
-        return fsdp_fail_errno(err, errno, "cannot find the current directory");
-    fsdp_path_join(&joined, directory, s->name);
-    s->writer.target.path = joined.failed ? NULL : fsdp_arena_string(&s->arena, joined.data);
-    fsdp_buf_free(&joined);
-    free(directory);
-    return s->writer.target.path ? FSDP_OK : fsdp_fail_memory(err);
 }
 
 static fsdp_status check_request(fsdp_saving *s, const char *path, bool in_background,
                                  fsdp_error *err)
 {
     fsdp_status st = fsdp_import(&s->resources, sizeof s->resources, s->options.resources, err);
+    fsdp_path absolute;
 
     s->resources.size = sizeof s->resources;
     if (st != FSDP_OK)
@@ -51,13 +32,15 @@ static fsdp_status check_request(fsdp_saving *s, const char *path, bool in_backg
         return fsdp_fail(err, FSDP_ERR_ARGUMENT,
                          "a save in the background is sharded or local; for one full file, use "
                          "fsdp_save or merge it later");
-    s->writer.target.path = s->name = fsdp_arena_string(&s->arena, path);
-    if (!s->name)
-        return fsdp_fail_memory(err);
-    st = in_background && *path != '/' ? make_absolute(s, err) : FSDP_OK;
-    return st == FSDP_OK ? fsdp_choose_writer(&s->writer.format, NULL, path, !is_full(s),
-                                              s->options.compression, err)
-                         : st;
+    st =
+        fsdp_choose_writer(&s->writer.format, NULL, path, !is_full(s), s->options.compression, err);
+    if (st == FSDP_OK && in_background) /* the trainer may change its directory meanwhile */
+        st = fsdp_storage_absolute(&absolute, path, err);
+    if (st != FSDP_OK)
+        return st;
+    s->name = fsdp_arena_string(&s->arena, path);
+    s->writer.target.path = in_background ? fsdp_arena_string(&s->arena, absolute.text) : s->name;
+    return s->name && s->writer.target.path ? FSDP_OK : fsdp_fail_memory(err);
 }
 
 static fsdp_status agree_on_request(fsdp_saving *s, fsdp_status st, bool in_background)
