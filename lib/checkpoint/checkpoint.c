@@ -1,19 +1,22 @@
 #include "checkpoint/checkpoint.h"
 
-#include "formats/common/unflatten/flat.h"
+#include "formats/formats.h"
 #include "tree/intern.h"
 #include "tree/select.h"
 #include "util/abi.h"
+#include "util/crc.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-static void fill_info(fsdp_checkpoint *checkpoint, const char *format)
+static void update_info(fsdp_checkpoint *checkpoint)
 {
     const fsdp_catalog *catalog = &checkpoint->source.catalog;
     fsdp_checkpoint_info *info = &checkpoint->info;
 
-    *info = (fsdp_checkpoint_info){.format = format,
+    *info = (fsdp_checkpoint_info){.format = info->format,
+                                   .keeps_keys = info->keeps_keys,
+                                   .index_checksum = info->index_checksum,
                                    .kind = catalog->kind,
                                    .world_size = catalog->world_size,
                                    .save_id = catalog->save_id,
@@ -56,7 +59,7 @@ static bool has_leaf_in(const fsdp_interner *nodes, const fsdp_node *node)
     return false;
 }
 
-static fsdp_status word_notes(fsdp_report *out, const fsdp_source *source, fsdp_error *err)
+static fsdp_status name_notes(fsdp_report *out, const fsdp_source *source, fsdp_error *err)
 {
     const fsdp_note *notes = (const fsdp_note *)source->notes.data;
     size_t count = source->notes.size / sizeof *notes, number;
@@ -111,6 +114,17 @@ static fsdp_status open_source(fsdp_source *source, const char *path, const fsdp
     return st;
 }
 
+static fsdp_status keep_selection(fsdp_checkpoint *checkpoint, const fsdp_open_options *options,
+                                  fsdp_error *err)
+{
+    checkpoint->is_selection = fsdp_selects(options);
+    checkpoint->select = fsdp_arena_string(&checkpoint->source.catalog.arena,
+                                           options->select ? options->select : "");
+    for (const char *const *glob = options->exclude; glob && *glob; glob++)
+        fsdp_buf_add(&checkpoint->exclude, *glob, strlen(*glob) + 1);
+    return checkpoint->select ? fsdp_buf_check(&checkpoint->exclude, err) : fsdp_fail_memory(err);
+}
+
 fsdp_status fsdp_open_indexed(fsdp_checkpoint **out, const char *path, const fsdp_format *format,
                               const fsdp_buf *index, const fsdp_open_options *options,
                               fsdp_error *err)
@@ -129,13 +143,18 @@ fsdp_status fsdp_open_indexed(fsdp_checkpoint **out, const char *path, const fsd
         return fsdp_fail_memory(err);
     st = open_source(&checkpoint->source, path, format, index, &opts, err);
     if (st == FSDP_OK)
-        st = word_notes(&checkpoint->notes, &checkpoint->source, err);
+        st = name_notes(&checkpoint->notes, &checkpoint->source, err);
+    if (st == FSDP_OK)
+        st = keep_selection(checkpoint, &opts, err);
     if (st != FSDP_OK) {
         fsdp_close(checkpoint);
         return st;
     }
-    checkpoint->is_selection = fsdp_selects(&opts);
-    fill_info(checkpoint, format->name);
+    checkpoint->info =
+        (fsdp_checkpoint_info){.format = format->name,
+                               .keeps_keys = format->keeps_keys,
+                               .index_checksum = fsdp_crc64(0, index->data, index->size)};
+    update_info(checkpoint);
     *out = checkpoint;
     return FSDP_OK;
 }
@@ -154,14 +173,14 @@ fsdp_status fsdp_checkpoint_narrow(fsdp_checkpoint *checkpoint, fsdp_node *root,
     checkpoint->is_selection = true;
     if (source->ops->settle)
         source->ops->settle(source, true);
-    fill_info(checkpoint, checkpoint->info.format);
+    update_info(checkpoint);
     for (size_t i = 0; i < source->notes.size / sizeof *notes; i++)
         if (notes[i].type != FSDP_FOUND_DAMAGE)
             notes[kept++] = notes[i];
     source->notes.size = kept * sizeof *notes;
     fsdp_report_deliver(NULL, &checkpoint->notes, FSDP_OK, NULL);
     checkpoint->notes = (fsdp_report){0};
-    return word_notes(&checkpoint->notes, source, err);
+    return name_notes(&checkpoint->notes, source, err);
 }
 
 void fsdp_close(fsdp_checkpoint *checkpoint)
@@ -171,6 +190,7 @@ void fsdp_close(fsdp_checkpoint *checkpoint)
     if (checkpoint->source.ops && checkpoint->source.ops->release)
         checkpoint->source.ops->release(&checkpoint->source);
     fsdp_report_deliver(NULL, &checkpoint->notes, FSDP_OK, NULL);
+    fsdp_buf_free(&checkpoint->exclude);
     fsdp_buf_free(&checkpoint->source.notes);
     fsdp_files_free(checkpoint->source.files);
     fsdp_catalog_free(&checkpoint->source.catalog);

@@ -1,4 +1,5 @@
-/* An open checkpoint. */
+/* An open checkpoint: a format's source, narrowed to the selection, and what its reader had to say.
+ * This is one process's part of opening; open.h has the ranks'. */
 #ifndef FSDP_CHECKPOINT_CHECKPOINT_H
 #define FSDP_CHECKPOINT_CHECKPOINT_H
 
@@ -12,10 +13,13 @@ struct fsdp_checkpoint {
     fsdp_report notes; /* the source's, on what was selected */
     bool is_selection; /* it may not need all its files */
 
+    /* Of the options, for a load's advice on what to pass instead. */
+    const char *select;
+    fsdp_buf exclude; /* the globs, each with its NUL */
+
     /* The ranks that opened it together, and divide its jobs. */
     fsdp_comm *comm;
     double timeout;
-    uint64_t stamp; /* on rank 0: see fsdp_check_unchanged() */
 };
 
 /* fsdp_open(), with an index that has been read already, perhaps by another rank. */

@@ -4,55 +4,43 @@
 #include "util/abi.h"
 #include "util/crc.h"
 
+/* Opening every file on every rank would weigh on a parallel filesystem. */
+#define SAMPLED_FILES 16
+
 void fsdp_describe_globs(fsdp_buf *call, const char *what, const char *const *globs)
 {
     for (; globs && *globs; globs++)
         fsdp_buf_printf(call, "%s '%s', ", what, *globs);
 }
 
-void fsdp_describe_selection(fsdp_buf *call, const fsdp_open_options *options)
+static fsdp_status agree_on_request(fsdp_group *group, fsdp_status mine, const char *verb,
+                                    const char *path, const fsdp_open_options *options)
 {
-    fsdp_describe_globs(call, "select", (const char *[]){options->select, NULL});
-    fsdp_describe_globs(call, "include", options->include);
-    fsdp_describe_globs(call, "exclude", options->exclude);
-    fsdp_describe_globs(call, "rename", options->rename);
-    fsdp_describe_globs(call, "flat layout", (const char *[]){options->flat_layout, NULL});
-    if (options->take_rank)
-        fsdp_buf_printf(call, "take rank %zu, ", *options->take_rank);
-    if (options->flags & FSDP_OPEN_CLEAN_NAMES)
-        fsdp_buf_text(call, "clean names, ");
-}
+    fsdp_open_options o;
+    fsdp_buf call = {0};
+    fsdp_status st = mine == FSDP_OK ? fsdp_import(&o, sizeof o, options, &group->err) : mine;
 
-static fsdp_status fail_replaced(const char *path, fsdp_error *err)
-{
-    return fsdp_fail(err, FSDP_ERR_REPLACED, "%s was replaced while being read; try again", path);
-}
-
-/* A checksum of which versions of the files are there now. */
-static uint64_t stamp_files(const fsdp_checkpoint *checkpoint)
-{
-    uint64_t crc = 0;
-
-    for (size_t i = 0; i < checkpoint->info.file_count; i++) {
-        struct stat now = {0};
-
-        stat(fsdp_checkpoint_file(checkpoint, i), &now);
-        crc = fsdp_crc64(crc, &now.st_ino, sizeof now.st_ino);
-        crc = fsdp_crc64(crc, &now.st_size, sizeof now.st_size);
-        crc = fsdp_crc64(crc, &now.st_mtim, sizeof now.st_mtim);
+    if (st == FSDP_OK && (!path || !*path))
+        st = fsdp_fail(&group->err, FSDP_ERR_ARGUMENT, "the checkpoint's path is empty");
+    if (st == FSDP_OK) {
+        fsdp_buf_printf(&call, "%s %s (", verb, path);
+        fsdp_describe_globs(&call, "select", (const char *[]){o.select, NULL});
+        fsdp_describe_globs(&call, "include", o.include);
+        fsdp_describe_globs(&call, "exclude", o.exclude);
+        fsdp_describe_globs(&call, "rename", o.rename);
+        fsdp_describe_globs(&call, "flat layout", (const char *[]){o.flat_layout, NULL});
+        if (o.take_rank)
+            fsdp_buf_printf(&call, "take rank %zu, ", *o.take_rank);
+        fsdp_buf_printf(&call, "flags %" PRIu64 ")", o.flags);
+        st = fsdp_buf_check(&call, &group->err);
     }
-    return crc;
-}
-
-fsdp_status fsdp_check_unchanged(const fsdp_checkpoint *checkpoint, fsdp_error *err)
-{
-    if (fsdp_comm_world_size(checkpoint->comm) == 1 || stamp_files(checkpoint) == checkpoint->stamp)
-        return FSDP_OK;
-    return fail_replaced(checkpoint->source.path, err);
+    st = fsdp_agree_on(group, st, "%s", fsdp_buf_string(&call));
+    fsdp_buf_free(&call);
+    return st;
 }
 
 /* A checksum of all that ranks must see alike to divide a job among them. */
-static uint64_t outline(const fsdp_checkpoint *checkpoint)
+static uint64_t checksum_tree(const fsdp_checkpoint *checkpoint)
 {
     const fsdp_catalog *catalog = &checkpoint->source.catalog;
     uint64_t crc = checkpoint->info.file_count;
@@ -70,51 +58,71 @@ static uint64_t outline(const fsdp_checkpoint *checkpoint)
 }
 
 typedef struct {
-    const char *path;
-    struct stat before; /* on rank 0: the path, before its index was read */
-    uint64_t outline;
-} opening;
+    const char *what, *path;
+    uint64_t crc;
+} checksum;
 
-static fsdp_status compare_outline(void *context, size_t rank, fsdp_cursor theirs, fsdp_error *err)
+static fsdp_status compare_checksum(void *context, size_t rank, fsdp_cursor theirs, fsdp_error *err)
 {
-    const opening *o = context;
+    const checksum *ours = context;
 
-    if (fsdp_take_u64(&theirs) == o->outline)
+    if (fsdp_take_u64(&theirs) == ours->crc)
         return FSDP_OK;
     return fsdp_fail(err, FSDP_ERR_MISMATCH,
-                     "rank %zu finds another checkpoint at %s than rank 0; it must be on a "
-                     "filesystem that all ranks share, and stay as it is",
-                     rank, o->path);
+                     "rank %zu finds %s at %s than rank 0; the checkpoint must be on a filesystem "
+                     "that all ranks share, and stay as it is",
+                     rank, ours->what, ours->path);
 }
 
-/* Without a save id, ranks that opened one file at different times may each have another. */
-static bool was_replaced(const opening *o)
+static fsdp_status agree_on_checksum(fsdp_group *group, fsdp_status mine, checksum ours)
 {
-    struct stat now;
+    fsdp_buf payload = {.data = (char *)&ours.crc, .size = sizeof ours.crc};
 
-    return S_ISREG(o->before.st_mode) &&
-           !(stat(o->path, &now) == 0 && fsdp_same_version(&o->before, &now));
+    return fsdp_broadcast(group, fsdp_gather(group, mine, &payload, compare_checksum, &ours), NULL);
 }
 
-static fsdp_status compare_notes(opening *o, fsdp_group *group, fsdp_status mine,
-                                 fsdp_checkpoint *checkpoint)
+/* A file that is damaged here fails again, with a better message, if it is needed. */
+fsdp_status fsdp_agree_on_files(fsdp_group *group, const fsdp_checkpoint *checkpoint)
 {
-    fsdp_buf payload = {.data = (char *)&o->outline, .size = sizeof o->outline};
-    fsdp_status st;
+    checksum ours = {"other files", checkpoint->source.path};
+    size_t count = group->size > 1 ? checkpoint->info.file_count : 0;
+    fsdp_status st = FSDP_OK;
 
-    if (mine == FSDP_OK)
-        o->outline = outline(checkpoint);
-    if (mine == FSDP_OK && group->rank == 0)
-        checkpoint->stamp = stamp_files(checkpoint);
-    st = fsdp_gather(group, mine, &payload, compare_outline, o);
-    if (was_replaced(o))
-        st = fail_replaced(o->path, &group->err);
-    return fsdp_broadcast(group, st, NULL);
+    for (size_t i = 0; st != FSDP_ERR_REPLACED && i < count;
+         i += fsdp_ceil_div(count, SAMPLED_FILES)) {
+        uint64_t sample = 0;
+
+        st = fsdp_files_blame(checkpoint->source.files, i,
+                              fsdp_files_sample(&sample, checkpoint->source.files, i, &group->err),
+                              &group->err);
+        ours.crc = fsdp_crc64(ours.crc, &sample, sizeof sample);
+    }
+    return agree_on_checksum(group, st == FSDP_ERR_REPLACED ? st : FSDP_OK, ours);
+}
+
+fsdp_status fsdp_checkpoint_check_unchanged(fsdp_checkpoint *checkpoint, fsdp_error *err)
+{
+    const char *path = checkpoint->source.path;
+    const fsdp_format *format;
+    fsdp_buf index = {0};
+    fsdp_status st =
+        checkpoint->info.save_id ? FSDP_OK : fsdp_files_pin(checkpoint->source.files, err);
+    bool is_same;
+
+    if (st != FSDP_OK)
+        return st;
+    st = fsdp_read_index(&format, &index, path, err);
+    is_same =
+        st == FSDP_OK && fsdp_crc64(0, index.data, index.size) == checkpoint->info.index_checksum;
+    fsdp_buf_free(&index);
+    if (is_same || st == FSDP_ERR_IO || st == FSDP_ERR_MEMORY)
+        return st;
+    return fsdp_fail(err, FSDP_ERR_REPLACED, "%s was replaced while being read; try again", path);
 }
 
 /* *format is NULL if the name that arrives is none of ours. */
-static fsdp_status share_index(const fsdp_format **format, fsdp_buf *index, fsdp_group *group,
-                               const char *path)
+static fsdp_status broadcast_index(const fsdp_format **format, fsdp_buf *index, fsdp_group *group,
+                                   const char *path)
 {
     fsdp_status st = group->rank == 0 ? fsdp_read_index(format, index, path, &group->err) : FSDP_OK;
     fsdp_buf name = {0};
@@ -130,31 +138,53 @@ static fsdp_status share_index(const fsdp_format **format, fsdp_buf *index, fsdp
     return st;
 }
 
-fsdp_status fsdp_group_open(fsdp_checkpoint **out, fsdp_group *group, const char *path,
-                            const fsdp_open_options *options)
+static fsdp_status open_and_pin(fsdp_checkpoint **out, fsdp_group *group, const char *path,
+                                const fsdp_open_options *options)
 {
     const fsdp_format *format = NULL;
-    opening o = {.path = path};
     fsdp_buf index = {0};
-    fsdp_status st;
+    fsdp_status st = broadcast_index(&format, &index, group, path);
 
-    *out = NULL;
-    if (group->rank == 0 && group->size > 1)
-        stat(path, &o.before);
-    st = share_index(&format, &index, group, path);
     if (st == FSDP_OK) {
         fsdp_buf_string(&index);
         st = format && !index.failed
                  ? fsdp_open_indexed(out, path, format, &index, options, &group->err)
                  : fsdp_fail_memory(&group->err);
-        if (group->size > 1)
-            st = compare_notes(&o, group, st, *out);
+        if (*out && !(*out)->info.save_id)
+            st = fsdp_files_pin((*out)->source.files, &group->err);
+        st = agree_on_checksum(group, st,
+                               (checksum){"another tree", path, *out ? checksum_tree(*out) : 0});
     }
     fsdp_buf_free(&index);
-    if (st != FSDP_OK) {
-        fsdp_close(*out);
-        *out = NULL;
+    return st;
+}
+
+static fsdp_status check_pins(fsdp_group *group, fsdp_checkpoint *checkpoint)
+{
+    fsdp_status st = fsdp_agree(
+        group, group->rank == 0 ? fsdp_checkpoint_check_unchanged(checkpoint, &group->err)
+                                : fsdp_files_pin(checkpoint->source.files, &group->err));
+
+    return st == FSDP_OK ? fsdp_agree_on_files(group, checkpoint) : st;
+}
+
+fsdp_status fsdp_group_open(fsdp_checkpoint **out, fsdp_group *group, fsdp_status mine,
+                            const char *verb, const char *path, const fsdp_open_options *options)
+{
+    fsdp_checkpoint *checkpoint = NULL;
+    fsdp_status st = agree_on_request(group, mine, verb, path, options);
+
+    if (st == FSDP_OK)
+        st = open_and_pin(&checkpoint, group, path, options);
+    if (checkpoint) {
+        checkpoint->comm = group->comm;
+        checkpoint->timeout = group->timeout;
+        if (st == FSDP_OK && !checkpoint->info.save_id)
+            st = check_pins(group, checkpoint);
     }
+    *out = st == FSDP_OK ? checkpoint : NULL;
+    if (st != FSDP_OK)
+        fsdp_close(checkpoint);
     return st;
 }
 
@@ -162,28 +192,9 @@ fsdp_status fsdp_open_together(fsdp_checkpoint **out, fsdp_comm *comm, double ti
                                const char *path, const fsdp_open_options *options, fsdp_error *err)
 {
     fsdp_group group = {0};
-    fsdp_open_options opts;
-    fsdp_buf call = {0};
-    fsdp_status st = fsdp_import(&opts, sizeof opts, options, &group.err);
+    fsdp_status st = fsdp_group_init(&group, comm, timeout, FSDP_OK);
 
-    *out = NULL;
-    st = fsdp_group_init(&group, comm, timeout, st);
-    if (st == FSDP_OK && (!path || !*path))
-        st = fsdp_fail(&group.err, FSDP_ERR_ARGUMENT, "the checkpoint's path is empty");
-    if (st == FSDP_OK) {
-        fsdp_buf_printf(&call, "open %s (", path);
-        fsdp_describe_selection(&call, &opts);
-        st = fsdp_buf_check(&call, &group.err);
-    }
-    st = fsdp_agree_on(&group, st, "%sflags %" PRIu64 ")", fsdp_buf_string(&call), opts.flags);
-    fsdp_buf_free(&call);
-    if (st == FSDP_OK && path)
-        st = fsdp_group_open(out, &group, path, options);
-    if (*out) {
-        (*out)->comm = comm;
-        (*out)->timeout = timeout;
-    }
-    return fsdp_group_result(&group, st, err);
+    return fsdp_group_result(&group, fsdp_group_open(out, &group, st, "open", path, options), err);
 }
 
 fsdp_status fsdp_open(fsdp_checkpoint **out, const char *path, const fsdp_open_options *options,

@@ -11,7 +11,7 @@
 #include "util/abi.h"
 
 typedef struct {
-    fsdp_operation team;
+    fsdp_operation op;
     fsdp_checkpoint *input;
     fsdp_write_options options;
     fsdp_source cast_source; /* wraps the input, if the output needs that */
@@ -37,12 +37,12 @@ static fsdp_status plan(conversion *c, fsdp_error *err)
         return fsdp_fail_memory(err);
     st = fsdp_target_layouts(&layouts, &c->writer.arena, catalog, target->world_size, err);
     for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++) {
-        c->team.total_bytes += catalog->tensors[i]->info.bytes;
+        c->op.total_bytes += catalog->tensors[i]->info.bytes;
         for (size_t piece = 0; piece < layouts[i]->count; piece++)
             sizes[fsdp_layout_file(layouts[i], piece)] +=
                 fsdp_tensor_piece_bytes(catalog->tensors[i], layouts[i], piece);
     }
-    shards = fsdp_partition_by_size(&c->team.group, sizes, target->world_size);
+    shards = fsdp_partition_by_size(&c->op.group, sizes, target->world_size);
     target->layouts = layouts;
     target->first_shard = shards.first;
     target->shard_count = shards.end - shards.first;
@@ -51,11 +51,11 @@ static fsdp_status plan(conversion *c, fsdp_error *err)
 
 static fsdp_status copy(conversion *c, fsdp_error *err)
 {
-    fsdp_status st = fsdp_writer_open(&c->writer, &c->team.group);
+    fsdp_status st = fsdp_writer_open(&c->writer, &c->op.group);
 
     if (st == FSDP_OK)
-        st = fsdp_operation_execute(&c->team, c->writer.sink, err);
-    if (st == FSDP_OK && c->team.job.source == &c->cast_source)
+        st = fsdp_operation_execute(&c->op, c->writer.sink, err);
+    if (st == FSDP_OK && c->op.job.source == &c->cast_source)
         st = fsdp_check_cast_inputs(&c->cast_source, err);
     return fsdp_suggest_salvage(st, err);
 }
@@ -69,20 +69,20 @@ static fsdp_status work(fsdp_buf *result, void *context, fsdp_error *err)
     fsdp_status st = FSDP_OK;
     fsdp_partition ours;
 
-    input->makes_passes = c->team.group.size > 1;
-    ours = fsdp_partition_evenly(&c->team.group, input->makes_passes ? input->pass_count : 0);
+    input->makes_passes = c->op.group.size > 1;
+    ours = fsdp_partition_evenly(&c->op.group, input->makes_passes ? input->pass_count : 0);
     if (c->writer.target.shard_count > 0)
         st = copy(c, err);
     input->makes_passes = false;
     for (size_t i = ours.first; st == FSDP_OK && i < ours.end; i++) {
         st = fsdp_suggest_salvage(input->ops->make_pass(input, i, err), err);
         if (st == FSDP_OK)
-            st = fsdp_operation_step(&c->team, err);
+            st = fsdp_operation_step(&c->op, err);
     }
     return st == FSDP_OK ? fsdp_writer_finish(result, &c->writer, err) : st;
 }
 
-static bool hear(void *context, fsdp_cursor *result)
+static bool merge(void *context, fsdp_cursor *result)
 {
     return fsdp_writer_merge(&((conversion *)context)->writer, result);
 }
@@ -92,15 +92,14 @@ static fsdp_status publish(void *context, fsdp_error *err)
     conversion *c = context;
     const fsdp_catalog *catalog = c->writer.target.catalog;
     const uint64_t *crcs = c->writer.crcs;
-    fsdp_summary *summary = &c->team.report.summary;
+    fsdp_summary *summary = &c->op.report.summary;
     fsdp_status st = FSDP_OK;
 
     for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++)
         if (c->writer.coverage[i] != FSDP_NOT_WRITTEN)
-            st = fsdp_check_fingerprint(c->team.job.source,
-                                        &(fsdp_item){.tensor = catalog->tensors[i], .crc = crcs[i]},
-                                        err);
-    fsdp_report_count(&c->team.report, catalog);
+            st = fsdp_check_fingerprint(
+                c->op.job.source, &(fsdp_item){.tensor = catalog->tensors[i], .crc = crcs[i]}, err);
+    fsdp_report_count(&c->op.report, catalog);
     summary->has_fingerprint = fsdp_catalog_fingerprint(&summary->fingerprint, catalog, crcs);
     return st == FSDP_OK ? fsdp_writer_publish(&c->writer, err) : fsdp_suggest_salvage(st, err);
 }
@@ -110,7 +109,7 @@ static void clear_away(void *context)
 {
     conversion *c = context;
 
-    if (c->team.group.size > 1)
+    if (c->op.group.size > 1)
         fsdp_writer_abort(&c->writer);
 }
 
@@ -126,10 +125,7 @@ static fsdp_status check_options(const conversion *c, fsdp_error *err)
     if (o->dtype == FSDP_DTYPE_INVALID && o->keep_dtype && *o->keep_dtype)
         return fsdp_fail(err, FSDP_ERR_ARGUMENT,
                          "there are exceptions to a cast, but no dtype to cast to");
-    if (!c->writer.format->model_scheme && (o->max_shard_size > 0 || o->assets))
-        return fsdp_fail(err, FSDP_ERR_ARGUMENT, "the %s format has no %s; hf has",
-                         c->writer.format->name, o->assets ? "assets" : "shards of a given size");
-    return FSDP_OK;
+    return fsdp_check_format_options(c->writer.format, o, err);
 }
 
 static fsdp_status check_request(conversion *c, const fsdp_write_options *options, fsdp_error *err)
@@ -167,23 +163,24 @@ static fsdp_status prepare(conversion *c, fsdp_error *err)
     size_t shards = is_sharded(c) ? target->world_size : 0;
     fsdp_status st = FSDP_OK;
 
-    target->report = &c->team.report;
+    target->report = &c->op.report;
     target->compression = c->options.compression;
     target->max_file_size = c->options.max_shard_size;
     target->assets = c->options.assets;
     target->cast = c->options.dtype;
+    target->options = &c->options;
     target->source_path = input->path;
     fsdp_report_notes(target->report, c->input);
     if (input->catalog.idle_renames)
         fsdp_report_remark(target->report, "no name has the prefix of %s",
                            input->catalog.idle_renames);
     if (fsdp_needs_cast_source(input, c->writer.format, shards, &c->options)) {
-        c->team.job.source = &c->cast_source;
+        c->op.job.source = &c->cast_source;
         st = fsdp_cast_source_init(&c->cast_source, input, c->writer.format, shards, &c->options,
                                    target->report, err);
     }
-    target->catalog = &c->team.job.source->catalog;
-    c->team.job.checksum = true;
+    target->catalog = &c->op.job.source->catalog;
+    c->op.job.checksum = true;
     return st == FSDP_OK ? plan(c, err) : st;
 }
 
@@ -200,31 +197,31 @@ static fsdp_status agree_on_request(conversion *c, fsdp_status mine)
         fsdp_describe_globs(&details, "keep", o->keep_dtype);
         fsdp_buf_printf(&details, "flags %" PRIu64 ")", o->flags);
     }
-    return fsdp_operation_agree(&c->team, mine, o->resources, "convert", &details);
+    return fsdp_operation_agree(&c->op, mine, o->resources, "convert", &details);
 }
 
 static fsdp_status convert(fsdp_report **out, fsdp_checkpoint *input, fsdp_target target,
                            const fsdp_write_options *options, fsdp_error *err)
 {
-    static const fsdp_operation_ops ops = {work, hear, publish, clear_away};
+    static const fsdp_operation_ops ops = {work, merge, publish, clear_away};
     conversion c = {.input = input, .writer.target = target};
-    fsdp_group *group = &c.team.group;
+    fsdp_group *group = &c.op.group;
     fsdp_status st;
 
-    fsdp_operation_init(&c.team, input, NULL, is_sharded(&c));
+    fsdp_operation_init(&c.op, input, NULL, is_sharded(&c));
     st = check_request(&c, options, &group->err);
     if (st == FSDP_OK)
         st = prepare(&c, &group->err);
     st = agree_on_request(&c, st);
     if (st == FSDP_OK && group->rank == 0 && is_sharded(&c))
-        fsdp_note_what_is_hidden(&c.team.report, target.path);
+        fsdp_note_what_is_hidden(&c.op.report, target.path);
     if (st == FSDP_OK)
         st = fsdp_writer_begin(&c.writer, group, st, c.options.flags & FSDP_WRITE_OVERWRITE);
     if (st == FSDP_OK)
-        st = fsdp_operation_run(&c.team, &ops, &c);
+        st = fsdp_operation_run(&c.op, &ops, &c);
     fsdp_writer_free(&c.writer);
     fsdp_catalog_free(&c.cast_source.catalog);
-    return fsdp_operation_end(out, &c.team, st, err);
+    return fsdp_operation_end(out, &c.op, st, err);
 }
 
 fsdp_status fsdp_merge(fsdp_report **out, fsdp_checkpoint *checkpoint, const char *path,
@@ -247,5 +244,5 @@ bool fsdp_format_can_overwrite(const char *name)
 {
     const fsdp_format *format = name ? fsdp_format_named(name) : NULL;
 
-    return !format || !format->model_scheme;
+    return !format || !format->never_replaces;
 }

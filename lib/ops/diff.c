@@ -24,7 +24,7 @@ typedef struct {
     bool quick;
     pair *pairs;
     size_t pair_count;
-    fsdp_operation team;
+    fsdp_operation op;
 } comparison;
 
 /* Whether it may have one rank's copy in place of several. A trainer's save would have them all. */
@@ -65,8 +65,8 @@ static const fsdp_entry *take(comparison *c, side *s)
 {
     const fsdp_entry *entry = s->catalog->by_name[s->next++];
 
-    if (entry->per_rank && s->leaf.ranks == 0 && c->team.group.rank == 0)
-        fsdp_report_taken(&c->team.report, entry->leaf.name, entry->per_rank->holders);
+    if (entry->per_rank && s->leaf.ranks == 0 && c->op.group.rank == 0)
+        fsdp_report_taken(&c->op.report, entry->leaf.name, entry->per_rank->holders);
     return entry;
 }
 
@@ -203,52 +203,52 @@ static fsdp_status report_pairs(void *context, fsdp_error *err)
         fsdp_finding finding = {.name = leaf->name};
         uint64_t index[FSDP_MAX_DIMS];
 
-        ++*(fsdp_node_tensor(leaf->node) ? &c->team.report.summary.tensors
-                                         : &c->team.report.summary.values);
+        ++*(fsdp_node_tensor(leaf->node) ? &c->op.report.summary.tensors
+                                         : &c->op.report.summary.values);
         text.size = 0;
         judge_pair(&text, &finding, index, c, p);
         if (text.size > 0 && leaf->ranks > 0)
-            fsdp_report_add(&c->team.report, finding, "%s (rank %zu): %s", leaf->name, leaf->rank,
+            fsdp_report_add(&c->op.report, finding, "%s (rank %zu): %s", leaf->name, leaf->rank,
                             fsdp_buf_string(&text));
         else if (text.size > 0)
-            fsdp_report_add(&c->team.report, finding, "%s: %s", leaf->name, fsdp_buf_string(&text));
+            fsdp_report_add(&c->op.report, finding, "%s: %s", leaf->name, fsdp_buf_string(&text));
     }
     st = fsdp_buf_check(&text, err);
     fsdp_buf_free(&text);
     return st;
 }
 
-/* The account has the differences that this rank found, which are taken out of the pairs. */
-static fsdp_status work(fsdp_buf *account, void *context, fsdp_error *err)
+/* The result has the differences that this rank found, which are taken out of the pairs. */
+static fsdp_status work(fsdp_buf *result, void *context, fsdp_error *err)
 {
     comparison *c = context;
-    fsdp_sink_partition share;
+    fsdp_sink_partition ours;
     fsdp_status st;
 
-    fsdp_partition_sink(&share, &c->sink, &c->team.group);
-    c->team.total_bytes = share.total_bytes;
-    st = fsdp_operation_execute(&c->team, &share.sink, err);
-    fsdp_buf_u64(account, share.sink.item_count);
-    for (size_t i = 0; i < share.sink.item_count; i++) {
-        pair *p = share.sink.items[i].target;
+    fsdp_partition_sink(&ours, &c->sink, &c->op.group);
+    c->op.total_bytes = ours.total_bytes;
+    st = fsdp_operation_execute(&c->op, &ours.sink, err);
+    fsdp_buf_u64(result, ours.sink.item_count);
+    for (size_t i = 0; i < ours.sink.item_count; i++) {
+        pair *p = ours.sink.items[i].target;
 
-        fsdp_buf_u64(account, (uint64_t)(p - c->pairs));
-        fsdp_buf_add(account, &p->difference, sizeof p->difference);
+        fsdp_buf_u64(result, (uint64_t)(p - c->pairs));
+        fsdp_buf_add(result, &p->difference, sizeof p->difference);
         p->difference = (fsdp_difference){0};
     }
     return st;
 }
 
-static bool hear(void *context, fsdp_cursor *account)
+static bool merge(void *context, fsdp_cursor *result)
 {
     comparison *c = context;
 
-    for (uint64_t left = fsdp_take_u64(account); left > 0; left--) {
-        uint64_t index = fsdp_take_u64(account);
+    for (uint64_t left = fsdp_take_u64(result); left > 0; left--) {
+        uint64_t index = fsdp_take_u64(result);
         fsdp_difference found;
 
-        fsdp_take_copy(&found, account, sizeof found);
-        if (account->failed || index >= c->pair_count)
+        fsdp_take_copy(&found, result, sizeof found);
+        if (result->failed || index >= c->pair_count)
             return false;
         fsdp_difference_add(&c->pairs[index].difference, &found);
     }
@@ -277,15 +277,15 @@ fsdp_status fsdp_diff(fsdp_report **out, fsdp_checkpoint *a, fsdp_checkpoint *b,
                       const fsdp_diff_options *options, fsdp_error *err)
 {
     static const fsdp_sink_ops sink_ops = {.write = compare_window};
-    static const fsdp_operation_ops ops = {.work = work, .hear = hear, .conclude = report_pairs};
+    static const fsdp_operation_ops ops = {.work = work, .merge = merge, .finish = report_pairs};
     comparison c = {.sink.ops = &sink_ops, .lock = PTHREAD_MUTEX_INITIALIZER};
-    fsdp_error *cause = &c.team.group.err;
+    fsdp_error *cause = &c.op.group.err;
     fsdp_buf details = {0};
     fsdp_diff_options opts;
     fsdp_status st = fsdp_import_options(&opts, sizeof opts, options,
                                          FSDP_DIFF_QUICK | FSDP_DIFF_TOLERANCE, cause);
 
-    fsdp_operation_init(&c.team, a, b, true);
+    fsdp_operation_init(&c.op, a, b, true);
     if (st == FSDP_OK && !out)
         st = fsdp_fail(cause, FSDP_ERR_ARGUMENT, "diff gives its verdict in a report; ask for one");
     if (st == FSDP_OK && !(opts.rtol >= 0 && opts.atol >= 0 && isfinite(opts.rtol + opts.atol)))
@@ -299,11 +299,11 @@ fsdp_status fsdp_diff(fsdp_report **out, fsdp_checkpoint *a, fsdp_checkpoint *b,
         st = prepare(&c, &a->source.catalog, &b->source.catalog, cause);
     fsdp_buf_printf(&details, "with %s (flags %" PRIu64 ", rtol %.17g, atol %.17g)", b->source.path,
                     opts.flags, opts.rtol, opts.atol);
-    st = fsdp_operation_agree(&c.team, st, opts.resources, "compare", &details);
+    st = fsdp_operation_agree(&c.op, st, opts.resources, "compare", &details);
     if (st == FSDP_OK)
-        st = fsdp_operation_run(&c.team, &ops, &c);
+        st = fsdp_operation_run(&c.op, &ops, &c);
     free(c.pairs);
     free(c.sink.items);
     pthread_mutex_destroy(&c.lock);
-    return fsdp_operation_end(out, &c.team, st, err);
+    return fsdp_operation_end(out, &c.op, st, err);
 }

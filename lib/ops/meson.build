@@ -6,6 +6,7 @@ library_sources += files(
   'partition.c',
   'salvage.c',
   'scan.c',
+  'scrub.c',
   'stats_sink.c',
   'verify.c',
 )

@@ -3,252 +3,200 @@
 #include "checkpoint/open.h"
 #include "copy/budget.h"
 #include "copy/partials.h"
-#include "formats/common/listing.h"
-#include "storage/os.h"
 #include "tree/serialize_report.h"
 #include "util/abi.h"
 #include "util/clock.h"
-#include "util/crc.h"
-
-/* Opening every file on every rank would weigh on a parallel filesystem. */
-#define SAMPLED_FILES 16
 
 #define PROGRESS_SECONDS 0.1
 
-void fsdp_operation_init(fsdp_operation *team, fsdp_checkpoint *input, fsdp_checkpoint *other,
+void fsdp_operation_init(fsdp_operation *op, fsdp_checkpoint *input, fsdp_checkpoint *other,
                          bool together)
 {
-    fsdp_group_init(&team->group, together ? input->comm : NULL, input->timeout, FSDP_OK);
-    team->inputs[0] = input;
-    team->inputs[1] = other;
-    team->job.source = &input->source;
-    team->job.other = other ? &other->source : NULL;
+    fsdp_group_init(&op->group, together ? input->comm : NULL, input->timeout, FSDP_OK);
+    op->inputs[0] = input;
+    op->inputs[1] = other;
+    op->job.source = &input->source;
+    op->job.other = other ? &other->source : NULL;
 }
 
-static size_t input_count(const fsdp_operation *team)
+static size_t input_count(const fsdp_operation *op)
 {
-    return team->inputs[1] ? 2 : 1;
+    return op->inputs[1] ? 2 : 1;
 }
 
-/* What fails here fails again, with a better message, if the job needs that file. */
-static uint64_t sample_files(const fsdp_checkpoint *input)
-{
-    size_t count = input->info.file_count;
-    uint64_t crc = 0, stamp;
-
-    for (size_t i = 0; i < count; i += fsdp_ceil_div(count, SAMPLED_FILES)) {
-        fsdp_listing_stamp(&stamp, input->source.files, i, NULL);
-        crc = fsdp_crc64(crc, &stamp, sizeof stamp);
-    }
-    return crc;
-}
-
-typedef struct {
-    const char *path;
-    uint64_t sample;
-} sighting;
-
-static fsdp_status compare_sample(void *context, size_t rank, fsdp_cursor theirs, fsdp_error *err)
-{
-    const sighting *ours = context;
-
-    if (fsdp_take_u64(&theirs) == ours->sample)
-        return FSDP_OK;
-    return fsdp_fail(err, FSDP_ERR_MISMATCH,
-                     "rank %zu finds other files at %s than rank 0; they must be on a filesystem "
-                     "that all ranks share, and stay as they are",
-                     rank, ours->path);
-}
-
-/* Rank 0 reads the metadata for all. Where data files have no save id, as torch's DCP has not,
- * nothing else would keep hosts that each have another save at that path from mixing them. */
-static fsdp_status agree_on_files(fsdp_group *group, const fsdp_checkpoint *input)
-{
-    sighting ours = {input->source.path, sample_files(input)};
-    fsdp_buf payload = {.data = (char *)&ours.sample, .size = sizeof ours.sample};
-
-    return fsdp_broadcast(group, fsdp_gather(group, FSDP_OK, &payload, compare_sample, &ours),
-                          NULL);
-}
-
-fsdp_status fsdp_operation_agree(fsdp_operation *team, fsdp_status mine,
+fsdp_status fsdp_operation_agree(fsdp_operation *op, fsdp_status mine,
                                  const fsdp_resources *resources, const char *verb,
                                  fsdp_buf *details)
 {
-    fsdp_group *group = &team->group;
+    fsdp_group *group = &op->group;
     const char *words = fsdp_buf_string(details);
     fsdp_status st = mine == FSDP_OK ? fsdp_buf_check(details, &group->err) : mine;
 
-    team->heartbeat.verb = verb;
-    team->heartbeat.path = team->inputs[0]->source.path;
+    op->heartbeat.verb = verb;
+    op->heartbeat.path = op->inputs[0]->source.path;
     if (st == FSDP_OK)
-        st = fsdp_import(&team->callers, sizeof team->callers, resources, &group->err);
-    st = fsdp_agree_on(group, st, "%s %s %s", verb, team->heartbeat.path, words);
+        st = fsdp_import(&op->callers, sizeof op->callers, resources, &group->err);
+    st = fsdp_agree_on(group, st, "%s %s %s", verb, op->heartbeat.path, words);
     fsdp_buf_free(details);
-    for (size_t i = 0; st == FSDP_OK && group->size > 1 && i < input_count(team); i++)
-        st = agree_on_files(group, team->inputs[i]);
-
-    return st == FSDP_OK ? fsdp_divide_cpus(&team->callers, group) : st;
+    for (size_t i = 0; st == FSDP_OK && i < input_count(op); i++)
+        if (op->inputs[i]->info.save_id) /* opening has compared the others' */
+            st = fsdp_agree_on_files(group, op->inputs[i]);
+    return st == FSDP_OK ? fsdp_divide_cpus(&op->callers, group) : st;
 }
 
-static bool tell_caller(fsdp_operation *team, uint64_t done, uint64_t total)
+static bool tell_caller(fsdp_operation *op, uint64_t done, uint64_t total)
 {
-    team->told_bytes = done;
-    team->told_at = fsdp_seconds();
-    return !team->callers.progress ||
-           team->callers.progress(team->callers.progress_context, done, total);
+    op->told_bytes = done;
+    op->told_at = fsdp_seconds();
+    return !op->callers.progress || op->callers.progress(op->callers.progress_context, done, total);
 }
 
-/* Ranks have like shares, so one's progress stands for that of all, without a message. */
+/* The partitions are alike, so one's progress stands for that of all, without a message. */
 static bool on_progress(void *context, uint64_t done, uint64_t total)
 {
-    fsdp_operation *team = context;
+    fsdp_operation *op = context;
 
-    if (team->group.size > 1) {
-        done = done < total ? (uint64_t)((double)done / (double)total * (double)team->total_bytes)
-                            : team->total_bytes;
-        total = team->total_bytes;
+    if (op->group.size > 1) {
+        done = done < total ? (uint64_t)((double)done / (double)total * (double)op->total_bytes)
+                            : op->total_bytes;
+        total = op->total_bytes;
     }
-    return tell_caller(team, done, total);
+    return tell_caller(op, done, total);
 }
 
-static void start_watch(fsdp_operation *team)
+static void start_heartbeat(fsdp_operation *op)
 {
-    fsdp_resources resources = team->callers;
+    fsdp_resources resources = op->callers;
 
     resources.progress = on_progress;
-    resources.progress_context = team;
-    team->heartbeat.clear_away = team->ops->clear_away;
-    team->heartbeat.context = team->context;
-    team->job.resources = fsdp_heartbeat_start(&team->heartbeat, &team->group, &resources, true);
+    resources.progress_context = op;
+    op->heartbeat.clear_away = op->ops->clear_away;
+    op->heartbeat.context = op->context;
+    op->job.resources = fsdp_heartbeat_start(&op->heartbeat, &op->group, &resources, true);
 }
 
-static void gather_parts(fsdp_operation *team, bool gather)
+static void keep_partials(fsdp_operation *op, bool keep)
 {
-    for (size_t i = 0; i < input_count(team); i++)
-        team->inputs[i]->source.parts = gather ? &team->parts[i] : NULL;
+    for (size_t i = 0; i < input_count(op); i++)
+        op->inputs[i]->source.parts = keep ? &op->partials[i] : NULL;
 }
 
-fsdp_status fsdp_operation_execute(fsdp_operation *team, fsdp_sink *sink, fsdp_error *err)
+fsdp_status fsdp_operation_execute(fsdp_operation *op, fsdp_sink *sink, fsdp_error *err)
 {
     fsdp_status st;
 
-    team->job.sink = sink;
-    gather_parts(team, team->group.size > 1);
-    st = fsdp_execute(&team->job, err);
-    gather_parts(team, false);
-    team->job.sink = NULL;
+    op->job.sink = sink;
+    keep_partials(op, op->group.size > 1);
+    st = fsdp_execute(&op->job, err);
+    keep_partials(op, false);
+    op->job.sink = NULL;
     return st;
 }
 
-fsdp_status fsdp_operation_step(fsdp_operation *team, fsdp_error *err)
+fsdp_status fsdp_operation_step(fsdp_operation *op, fsdp_error *err)
 {
-    if (team->group.size > 1 && fsdp_seconds() >= team->told_at + PROGRESS_SECONDS &&
-        !tell_caller(team, team->told_bytes, team->total_bytes))
+    if (op->group.size > 1 && fsdp_seconds() >= op->told_at + PROGRESS_SECONDS &&
+        !tell_caller(op, op->told_bytes, op->total_bytes))
         return fsdp_fail(err, FSDP_ERR_CANCELLED, "cancelled");
-    team->heartbeat.bytes++;
-    fsdp_heartbeat_tick(&team->heartbeat);
-    return fsdp_group_result(&team->heartbeat.group, team->heartbeat.verdict, err);
+    op->heartbeat.bytes++;
+    fsdp_heartbeat_tick(&op->heartbeat);
+    return fsdp_group_result(&op->heartbeat.group, op->heartbeat.verdict, err);
 }
 
-/* Moves the job's results to the account, after what work() has put there. */
-static void close_account(fsdp_buf *account, fsdp_operation *team)
+/* Moves the job's counts and partial checksums to the result, after what work() has put there. */
+static void add_job_result(fsdp_buf *result, fsdp_operation *op)
 {
-    fsdp_buf_u64(account, team->job.bytes);
-    fsdp_buf_u64(account, team->job.unchecked_bytes);
-    team->job.bytes = team->job.unchecked_bytes = 0;
-    for (size_t i = 0; i < FSDP_COUNT_OF(team->parts); i++) {
-        account->failed |= team->parts[i].failed;
-        fsdp_buf_sized(account, team->parts[i].data, team->parts[i].size);
-        team->parts[i].size = 0;
+    fsdp_buf_u64(result, op->job.bytes);
+    fsdp_buf_u64(result, op->job.unchecked_bytes);
+    op->job.bytes = op->job.unchecked_bytes = 0;
+    for (size_t i = 0; i < FSDP_COUNT_OF(op->partials); i++) {
+        result->failed |= op->partials[i].failed;
+        fsdp_buf_sized(result, op->partials[i].data, op->partials[i].size);
+        op->partials[i].size = 0;
     }
 }
 
-static fsdp_status take_account(void *context, size_t rank, fsdp_cursor in, fsdp_error *err)
+static fsdp_status merge_result(void *context, size_t rank, fsdp_cursor in, fsdp_error *err)
 {
-    fsdp_operation *team = context;
-    bool makes_sense = team->ops->hear(team->context, &in);
+    fsdp_operation *op = context;
+    bool is_sound = op->ops->merge(op->context, &in);
 
-    team->job.bytes += fsdp_take_u64(&in);
-    team->job.unchecked_bytes += fsdp_take_u64(&in);
-    for (size_t i = 0, size; i < FSDP_COUNT_OF(team->parts); i++) {
+    op->job.bytes += fsdp_take_u64(&in);
+    op->job.unchecked_bytes += fsdp_take_u64(&in);
+    for (size_t i = 0, size; i < FSDP_COUNT_OF(op->partials); i++) {
         const char *parts = fsdp_take_sized(&size, &in);
 
-        fsdp_buf_add(&team->parts[i], parts, size);
+        fsdp_buf_add(&op->partials[i], parts, size);
     }
-    if (!makes_sense || in.failed || in.left > 0)
+    if (!is_sound || in.failed || in.left > 0)
         return fsdp_fail(err, FSDP_ERR_COMM, "the message from rank %zu is garbled", rank);
     return FSDP_OK;
 }
 
-static fsdp_status conclude(fsdp_operation *team, fsdp_error *err)
+static fsdp_status finish(fsdp_operation *op, fsdp_error *err)
 {
     fsdp_status st = FSDP_OK;
 
-    for (size_t i = 0; st == FSDP_OK && i < input_count(team); i++) {
-        if (team->group.size > 1)
-            st = fsdp_check_unchanged(team->inputs[i], err);
-        if (st == FSDP_OK)
-            st = fsdp_check_partials(&team->job, &team->inputs[i]->source, &team->parts[i], err);
-    }
-    team->report.summary.bytes = team->job.bytes;
-    team->report.summary.unchecked_bytes = fsdp_min(team->job.unchecked_bytes, team->job.bytes);
-    return st == FSDP_OK ? team->ops->conclude(team->context, err) : st;
+    for (size_t i = 0; st == FSDP_OK && i < input_count(op); i++)
+        st = fsdp_check_partials(&op->job, &op->inputs[i]->source, &op->partials[i], err);
+    op->report.summary.bytes = op->job.bytes;
+    op->report.summary.unchecked_bytes = fsdp_min(op->job.unchecked_bytes, op->job.bytes);
+    return st == FSDP_OK ? op->ops->finish(op->context, err) : st;
 }
 
-static fsdp_status share_report(fsdp_operation *team, fsdp_status verdict)
+static fsdp_status broadcast_report(fsdp_operation *op, fsdp_status result)
 {
     fsdp_buf message = {0};
     fsdp_cursor in;
     fsdp_status st;
 
-    if (verdict == FSDP_OK && team->group.rank == 0 && team->group.size > 1)
-        fsdp_put_report(&message, &team->report);
-    st = fsdp_broadcast(&team->group, verdict, &message);
+    if (result == FSDP_OK && op->group.rank == 0 && op->group.size > 1)
+        fsdp_put_report(&message, &op->report);
+    st = fsdp_broadcast(&op->group, result, &message);
     in = fsdp_cursor_over(message.data, message.size);
-    if (st == FSDP_OK && team->group.rank > 0)
-        fsdp_take_report(&team->report, &in);
+    if (st == FSDP_OK && op->group.rank > 0)
+        fsdp_take_report(&op->report, &in);
     fsdp_buf_free(&message);
     return st;
 }
 
-static fsdp_status settle(fsdp_operation *team, fsdp_buf *account)
+static fsdp_status gather_results(fsdp_operation *op, fsdp_buf *result)
 {
-    fsdp_group *group = &team->group;
+    fsdp_group *group = &op->group;
     fsdp_status st = FSDP_OK;
 
     /* A rank may have been told to stop while it waited for the others. */
-    if (group->size > 1 && !on_progress(team, 0, 0))
+    if (group->size > 1 && !on_progress(op, 0, 0))
         st = fsdp_fail(&group->err, FSDP_ERR_CANCELLED, "cancelled");
-    close_account(account, team);
-    st = fsdp_gather(group, st, account, take_account, team);
+    add_job_result(result, op);
+    st = fsdp_gather(group, st, result, merge_result, op);
     if (st == FSDP_OK && group->rank == 0)
-        st = conclude(team, &group->err);
-    if (st != FSDP_OK && team->ops->clear_away)
-        team->ops->clear_away(team->context);
-    return share_report(team, st);
+        st = finish(op, &group->err);
+    if (st != FSDP_OK && op->ops->clear_away)
+        op->ops->clear_away(op->context);
+    return broadcast_report(op, st);
 }
 
-fsdp_status fsdp_operation_run(fsdp_operation *team, const fsdp_operation_ops *ops, void *context)
+fsdp_status fsdp_operation_run(fsdp_operation *op, const fsdp_operation_ops *ops, void *context)
 {
-    fsdp_buf account = {0};
+    fsdp_buf result = {0};
     fsdp_status st;
 
-    team->ops = ops;
-    team->context = context;
-    start_watch(team);
-    st = fsdp_heartbeat_end(&team->heartbeat, &team->group,
-                            ops->work(&account, context, &team->group.err));
+    op->ops = ops;
+    op->context = context;
+    start_heartbeat(op);
+    st =
+        fsdp_heartbeat_end(&op->heartbeat, &op->group, ops->work(&result, context, &op->group.err));
     if (st == FSDP_OK)
-        st = settle(team, &account);
-    fsdp_buf_free(&account);
+        st = gather_results(op, &result);
+    fsdp_buf_free(&result);
     return st;
 }
 
-fsdp_status fsdp_operation_end(fsdp_report **out, fsdp_operation *team, fsdp_status st,
+fsdp_status fsdp_operation_end(fsdp_report **out, fsdp_operation *op, fsdp_status st,
                                fsdp_error *err)
 {
-    for (size_t i = 0; i < FSDP_COUNT_OF(team->parts); i++)
-        fsdp_buf_free(&team->parts[i]);
-    return fsdp_report_deliver(out, &team->report, fsdp_group_result(&team->group, st, err), err);
+    for (size_t i = 0; i < FSDP_COUNT_OF(op->partials); i++)
+        fsdp_buf_free(&op->partials[i]);
+    return fsdp_report_deliver(out, &op->report, fsdp_group_result(&op->group, st, err), err);
 }

@@ -1,6 +1,6 @@
 #include "ops/partition.h"
 
-/* Where a rank's share of `total` begins. */
+/* Where a rank's partition of `total` begins. */
 static uint64_t border(const fsdp_group *group, size_t rank, uint64_t total)
 {
     return total / group->size * rank + total % group->size * rank / group->size;
@@ -15,7 +15,7 @@ fsdp_partition fsdp_partition_evenly(const fsdp_group *group, size_t count)
 fsdp_partition fsdp_partition_by_size(const fsdp_group *group, const uint64_t *sizes, size_t count)
 {
     uint64_t total = 0, before = 0, stride;
-    fsdp_partition share = {0};
+    fsdp_partition ours = {0};
 
     for (size_t i = 0; i < count; i++)
         total += sizes[i];
@@ -23,10 +23,10 @@ fsdp_partition fsdp_partition_by_size(const fsdp_group *group, const uint64_t *s
     for (size_t i = 0; i < count; before += sizes[i++]) {
         size_t owner = i == 0 ? 0 : fsdp_min((before + sizes[i] / 2) / stride, group->size - 1);
 
-        share.first += owner < group->rank;
-        share.end += owner <= group->rank;
+        ours.first += owner < group->rank;
+        ours.end += owner <= group->rank;
     }
-    return share;
+    return ours;
 }
 
 typedef struct {
@@ -80,26 +80,26 @@ static cut cut_near(const fsdp_sink *sink, uint64_t byte)
 
 static void describe(fsdp_run *run, const fsdp_sink *sink, const fsdp_item *item, size_t index)
 {
-    const fsdp_sink_partition *share = (const fsdp_sink_partition *)sink;
+    const fsdp_sink_partition *ours = (const fsdp_sink_partition *)sink;
 
-    if (share->whole->ops->describe)
-        share->whole->ops->describe(run, share->whole, item, index);
+    if (ours->whole->ops->describe)
+        ours->whole->ops->describe(run, ours->whole, item, index);
     if (item == &sink->items[sink->item_count - 1])
-        run->count = fsdp_min(run->count, share->end);
+        run->count = fsdp_min(run->count, ours->end);
     if (item == sink->items) {
-        run->first = share->first;
-        run->count -= share->first;
+        run->first = ours->first;
+        run->count -= ours->first;
     }
 }
 
 static fsdp_status pass_on(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err)
 {
-    const fsdp_sink_partition *share = (const fsdp_sink_partition *)sink;
+    const fsdp_sink_partition *ours = (const fsdp_sink_partition *)sink;
     fsdp_window in_whole = *window;
 
     if (window->item == sink->items)
-        in_whole.first += share->first;
-    return share->whole->ops->write(share->whole, &in_whole, err);
+        in_whole.first += ours->first;
+    return ours->whole->ops->write(ours->whole, &in_whole, err);
 }
 
 void fsdp_partition_sink(fsdp_sink_partition *out, fsdp_sink *whole, const fsdp_group *group)

@@ -1,4 +1,4 @@
-/* Dividing work among ranks. Each rank works out its own share, and all shares are consecutive. */
+/* Dividing work among ranks. Each rank works out its own partition, and they are consecutive. */
 #ifndef FSDP_OPS_PARTITION_H
 #define FSDP_OPS_PARTITION_H
 
@@ -15,7 +15,7 @@ fsdp_partition fsdp_partition_evenly(const fsdp_group *group, size_t count);
 /* Of things that cannot be cut. Rank 0 gets the first. */
 fsdp_partition fsdp_partition_by_size(const fsdp_group *group, const uint64_t *sizes, size_t count);
 
-/* A sink that wants one rank's share of the bytes that another wants. */
+/* A sink that has one rank's partition of another sink's bytes. */
 typedef struct fsdp_sink_partition {
     fsdp_sink sink; /* its items are some of the other's */
     fsdp_sink *whole;

@@ -32,26 +32,26 @@ fsdp_status fsdp_scan(fsdp_checkpoint *checkpoint, const fsdp_scan_options *opti
 {
     fsdp_catalog *catalog = &checkpoint->source.catalog;
     fsdp_checkpoint_info *info = &checkpoint->info;
-    fsdp_stats_sink survey = {0};
-    fsdp_job job = {.source = &checkpoint->source, .sink = &survey.sink, .checksum = true};
+    fsdp_stats_sink stats = {0};
+    fsdp_job job = {.source = &checkpoint->source, .sink = &stats.sink, .checksum = true};
     fsdp_scan_options opts;
     fsdp_status st = fsdp_import_options(&opts, sizeof opts, options, FSDP_SCAN_STATS, err);
-    bool stats = opts.flags & FSDP_SCAN_STATS;
+    bool with_stats = opts.flags & FSDP_SCAN_STATS;
 
     job.resources = opts.resources;
     if (st == FSDP_OK)
-        st = fsdp_stats_sink_init(&survey, catalog, err);
+        st = fsdp_stats_sink_init(&stats, catalog, err);
     for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++)
-        if (stats || !catalog->tensors[i]->info.has_crc64)
-            st = fsdp_stats_sink_add(&survey, catalog->tensors[i], stats, err);
+        if (with_stats || !catalog->tensors[i]->info.has_crc64)
+            st = fsdp_stats_sink_add(&stats, catalog->tensors[i], with_stats, err);
     if (st == FSDP_OK)
         st = fsdp_execute(&job, err);
-    for (size_t i = 0; st == FSDP_OK && i < survey.sink.item_count; i++) {
-        st = fsdp_check_fingerprint(job.source, &survey.sink.items[i], err);
+    for (size_t i = 0; st == FSDP_OK && i < stats.sink.item_count; i++) {
+        st = fsdp_check_fingerprint(job.source, &stats.sink.items[i], err);
         if (st == FSDP_OK)
-            st = keep_results(catalog, &survey.sink.items[i], err);
+            st = keep_results(catalog, &stats.sink.items[i], err);
     }
     info->has_fingerprint = fsdp_catalog_fingerprint(&info->fingerprint, catalog, NULL);
-    fsdp_stats_sink_free(&survey);
+    fsdp_stats_sink_free(&stats);
     return st;
 }

@@ -30,10 +30,10 @@ static void combine(fsdp_running_stats *total, const fsdp_running_stats *part)
 
 /* As if all were finite. If one is not, neither are the squares. */
 FSDP_FOR_EACH_CPU
-static fsdp_running_stats tally_lanes(const double *values, size_t count)
+static fsdp_running_stats stats_of_lanes(const double *values, size_t count)
 {
     double min[FSDP_LANES], max[FSDP_LANES], sum[FSDP_LANES] = {0}, squares[FSDP_LANES] = {0};
-    fsdp_running_stats tally = nothing;
+    fsdp_running_stats stats = nothing;
 
     memcpy(min, values, sizeof min);
     memcpy(max, values, sizeof max);
@@ -46,48 +46,48 @@ static fsdp_running_stats tally_lanes(const double *values, size_t count)
         }
     }
     for (size_t i = 0; i < FSDP_LANES; i++) {
-        tally.min = min[i] < tally.min ? min[i] : tally.min;
-        tally.max = max[i] > tally.max ? max[i] : tally.max;
-        tally.sum += sum[i];
-        tally.squares += squares[i];
+        stats.min = min[i] < stats.min ? min[i] : stats.min;
+        stats.max = max[i] > stats.max ? max[i] : stats.max;
+        stats.sum += sum[i];
+        stats.squares += squares[i];
     }
-    tally.finite = count;
-    return tally;
+    stats.finite = count;
+    return stats;
 }
 
-static fsdp_running_stats tally_batch(const double *values, size_t count, uint64_t position)
+static fsdp_running_stats stats_of_batch(const double *values, size_t count, uint64_t position)
 {
-    fsdp_running_stats tally = count % FSDP_LANES == 0 ? tally_lanes(values, count) : nothing;
+    fsdp_running_stats stats = count % FSDP_LANES == 0 ? stats_of_lanes(values, count) : nothing;
 
-    if (tally.finite > 0 && isfinite(tally.squares))
-        return tally;
-    tally = nothing;
+    if (stats.finite > 0 && isfinite(stats.squares))
+        return stats;
+    stats = nothing;
     for (size_t i = 0; i < count; i++) {
         double x = values[i];
 
         if (isfinite(x)) {
-            tally.min = x < tally.min ? x : tally.min;
-            tally.max = x > tally.max ? x : tally.max;
-            tally.sum += x;
-            tally.squares += x * x;
+            stats.min = x < stats.min ? x : stats.min;
+            stats.max = x > stats.max ? x : stats.max;
+            stats.sum += x;
+            stats.squares += x * x;
         } else {
-            tally.first_bad = fsdp_min(tally.first_bad, position + i);
-            ++*(isnan(x) ? &tally.nan : &tally.inf);
+            stats.first_bad = fsdp_min(stats.first_bad, position + i);
+            ++*(isnan(x) ? &stats.nan : &stats.inf);
         }
     }
-    tally.finite = count - tally.nan - tally.inf;
-    return tally;
+    stats.finite = count - stats.nan - stats.inf;
+    return stats;
 }
 
-/* Each window has a tally of its own, so that sums are always taken in the same order. */
-static fsdp_status tally_window(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err)
+/* Each window has statistics of its own, so that sums are always taken in the same order. */
+static fsdp_status add_window(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err)
 {
     fsdp_dtype dtype = window->item->tensor->info.dtype;
     size_t element_size = fsdp_dtype_size(dtype);
-    fsdp_running_stats *tallies = window->item->target;
+    fsdp_running_stats *by_window = window->item->target;
     double values[2 * BATCH];
 
-    for (size_t at = 0; tallies && at < window->count; at += BATCH) {
+    for (size_t at = 0; by_window && at < window->count; at += BATCH) {
         size_t count = fsdp_min(BATCH, window->count - at);
         fsdp_running_stats batch;
 
@@ -95,8 +95,8 @@ static fsdp_status tally_window(fsdp_sink *sink, const fsdp_window *window, fsdp
         if (fsdp_dtype_is_complex(dtype))
             for (size_t i = 0; i < count; i++)
                 values[i] = hypot(values[2 * i], values[2 * i + 1]);
-        batch = tally_batch(values, count, window->first + at);
-        combine(&tallies[window->first * element_size / FSDP_WINDOW_SIZE], &batch);
+        batch = stats_of_batch(values, count, window->first + at);
+        combine(&by_window[window->first * element_size / FSDP_WINDOW_SIZE], &batch);
     }
     return FSDP_OK;
 }
@@ -106,44 +106,44 @@ static void describe(fsdp_run *run, const fsdp_sink *sink, const fsdp_item *item
     run->unit = FSDP_WINDOW_SIZE;
 }
 
-fsdp_status fsdp_stats_sink_init(fsdp_stats_sink *survey, const fsdp_catalog *catalog,
+fsdp_status fsdp_stats_sink_init(fsdp_stats_sink *stats, const fsdp_catalog *catalog,
                                  fsdp_error *err)
 {
-    static const fsdp_sink_ops ops = {.describe = describe, .write = tally_window};
+    static const fsdp_sink_ops ops = {.describe = describe, .write = add_window};
 
-    survey->sink.ops = &ops;
-    survey->sink.items = fsdp_arena_alloc(&survey->arena, catalog->tensor_count, sizeof(fsdp_item));
-    return survey->sink.items ? FSDP_OK : fsdp_fail_memory(err);
+    stats->sink.ops = &ops;
+    stats->sink.items = fsdp_arena_alloc(&stats->arena, catalog->tensor_count, sizeof(fsdp_item));
+    return stats->sink.items ? FSDP_OK : fsdp_fail_memory(err);
 }
 
-fsdp_status fsdp_stats_sink_add(fsdp_stats_sink *survey, const fsdp_tensor *tensor, bool tally,
+fsdp_status fsdp_stats_sink_add(fsdp_stats_sink *stats, const fsdp_tensor *tensor, bool with_stats,
                                 fsdp_error *err)
 {
-    fsdp_running_stats *tallies = NULL;
+    fsdp_running_stats *by_window = NULL;
 
-    if (tally) {
-        tallies = fsdp_arena_alloc(&survey->arena, window_count(tensor), sizeof *tallies);
-        if (!tallies)
+    if (with_stats) {
+        by_window = fsdp_arena_alloc(&stats->arena, window_count(tensor), sizeof *by_window);
+        if (!by_window)
             return fsdp_fail_memory(err);
         for (size_t i = 0; i < window_count(tensor); i++)
-            tallies[i] = nothing;
+            by_window[i] = nothing;
     }
-    survey->sink.items[survey->sink.item_count++] =
-        (fsdp_item){.tensor = tensor, .run_count = 1, .target = tallies};
+    stats->sink.items[stats->sink.item_count++] =
+        (fsdp_item){.tensor = tensor, .run_count = 1, .target = by_window};
     return FSDP_OK;
 }
 
-void fsdp_stats_sink_free(fsdp_stats_sink *survey)
+void fsdp_stats_sink_free(fsdp_stats_sink *stats)
 {
-    fsdp_arena_free(&survey->arena);
+    fsdp_arena_free(&stats->arena);
 }
 
 fsdp_running_stats fsdp_stats_sink_total(const fsdp_item *item)
 {
-    const fsdp_running_stats *tallies = item->target;
+    const fsdp_running_stats *by_window = item->target;
     fsdp_running_stats total = nothing;
 
     for (size_t i = 0; i < window_count(item->tensor); i++)
-        combine(&total, &tallies[i]);
+        combine(&total, &by_window[i]);
     return total;
 }

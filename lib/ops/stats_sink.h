@@ -17,13 +17,13 @@ typedef struct fsdp_stats_sink {
 } fsdp_stats_sink;
 
 /* Makes room for all of a catalog's tensors, without adding any. */
-fsdp_status fsdp_stats_sink_init(fsdp_stats_sink *survey, const fsdp_catalog *catalog,
+fsdp_status fsdp_stats_sink_init(fsdp_stats_sink *stats, const fsdp_catalog *catalog,
                                  fsdp_error *err);
-fsdp_status fsdp_stats_sink_add(fsdp_stats_sink *survey, const fsdp_tensor *tensor, bool tally,
+fsdp_status fsdp_stats_sink_add(fsdp_stats_sink *stats, const fsdp_tensor *tensor, bool with_stats,
                                 fsdp_error *err);
-void fsdp_stats_sink_free(fsdp_stats_sink *survey);
+void fsdp_stats_sink_free(fsdp_stats_sink *stats);
 
-/* After the job, for an item that was tallied. The result does not depend on the threads. */
+/* After the job, for an item with statistics. The result does not depend on the threads. */
 fsdp_running_stats fsdp_stats_sink_total(const fsdp_item *item);
 
 #endif

@@ -9,6 +9,8 @@ library_sources += files(
   'load/load.c',
   'load/load_dict.c',
   'load/match.c',
+  'load/steps.c',
+  'load/unmatched.c',
   'plan/assign.c',
   'plan/plan.c',
   'plan/replicas.c',

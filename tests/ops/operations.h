@@ -1,6 +1,6 @@
 /* Running a verify, a diff or a reshard on several ranks, and noting what each got. */
-#ifndef TESTS_TEAM_JOBS_H
-#define TESTS_TEAM_JOBS_H
+#ifndef TESTS_OPS_OPERATIONS_H
+#define TESTS_OPS_OPERATIONS_H
 
 #include "ranks.h"
 
@@ -110,7 +110,7 @@ static inline void run_rank(fsdp_comm *comm, size_t rank, const void *context)
 }
 
 /* Returns what every rank got. */
-static inline const outcome *run_team(size_t ranks, const job *j)
+static inline const outcome *run_on_all(size_t ranks, const job *j)
 {
     run_ranks(ranks, run_rank, j);
     for (size_t rank = 1; rank < ranks; rank++) {
@@ -123,7 +123,7 @@ static inline const outcome *run_team(size_t ranks, const job *j)
 
 static inline void assert_fails(size_t ranks, const job *j, fsdp_status status, const char *words)
 {
-    const fsdp_error *err = &run_team(ranks, j)->err;
+    const fsdp_error *err = &run_on_all(ranks, j)->err;
 
     ck_assert_msg(err->status == status && strstr(err->message, words), "status %d: %s",
                   err->status, err->message);
@@ -133,7 +133,7 @@ static inline void assert_fails(size_t ranks, const job *j, fsdp_status status, 
 /* For where something other than one process says what is right. */
 static inline const fsdp_summary *assert_sound(size_t ranks, const job *j)
 {
-    const outcome *got = run_team(ranks, j);
+    const outcome *got = run_on_all(ranks, j);
 
     ck_assert_str_eq(got->err.message, "");
     ck_assert_msg(got->summary.problems == 0 && got->summary.unchecked_bytes == 0, "%s",

@@ -98,8 +98,8 @@ static _Thread_local struct {
 
 static _Atomic size_t reports_of_rank_0;
 
-static fsdp_status receive_patiently(void *context, size_t peer, void *data, size_t size,
-                                     double timeout, fsdp_error *err)
+static fsdp_status receive_slowly(void *context, size_t peer, void *data, size_t size,
+                                  double timeout, fsdp_error *err)
 {
     return hurried.ops.receive(context, peer, data, size, 60, err);
 }
@@ -109,7 +109,7 @@ static void hurry(fsdp_checkpoint *input, size_t rank)
 {
     hurried.comm = input->comm;
     hurried.ops = input->comm->ops;
-    input->comm->ops.receive = receive_patiently;
+    input->comm->ops.receive = receive_slowly;
     input->timeout = 1e-3;
 }
 

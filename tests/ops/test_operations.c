@@ -1,22 +1,9 @@
 /* Verify, diff and reshard, divided among ranks, give what one process gives. */
 #include "checkpoint/checkpoint.h"
 #include "operations.h"
-#include "processes.h"
 #include "sample.h"
 
 #include <unistd.h>
-
-/* By this process; 0 if the kernel does not count. */
-static uint64_t bytes_read(void)
-{
-    FILE *counters = fopen("/proc/self/io", "r");
-    char line[64] = "";
-
-    if (!counters)
-        return 0;
-    ck_assert(fgets(line, sizeof line, counters) && fclose(counters) == 0);
-    return strtoull(line + strlen("rchar:"), NULL, 10);
-}
 
 /* One process's output is left under its format's name. */
 static const outcome *same_as_alone(size_t ranks, const job *j)
@@ -29,7 +16,7 @@ static const outcome *same_as_alone(size_t ranks, const job *j)
     run_rank(NULL, 0, &own);
     alone = outcomes[0];
     ck_assert_msg(alone.err.status == FSDP_OK, "%s", alone.err.message);
-    ck_assert_str_eq(run_team(ranks, j)->err.message, "");
+    ck_assert_str_eq(run_on_all(ranks, j)->err.message, "");
     ck_assert_str_eq(outcomes[0].findings, alone.findings);
     return &outcomes[0];
 }
@@ -150,34 +137,6 @@ START_TEST(a_tied_tensor_is_checked_though_diff_reads_it_twice)
 }
 END_TEST
 
-static void read_a_third(fsdp_comm *comm, const void *context)
-{
-    uint64_t share = BIG_BYTES / 3 * (((const job *)context)->verb == DIFF ? 2 : 1);
-    uint64_t before = bytes_read(), read;
-    size_t rank = fsdp_comm_rank(comm);
-
-    run_rank(comm, rank, context);
-    read = bytes_read() - before;
-    ck_assert_str_eq(outcomes[rank].err.message, "");
-    ck_assert_uint_eq(outcomes[rank].summary.unchecked_bytes, 0);
-    ck_assert_uint_ge(read, share);
-    ck_assert_uint_le(read, share + share / 10);
-}
-
-START_TEST(each_rank_reads_its_share_of_one_tensor_and_no_more)
-{
-    save_big("in", false);
-    if (bytes_read() == 0) {
-        puts("skipped: the kernel does not count I/O");
-        return;
-    }
-    for (int i = 0; i < 2 * VERBS; i++)
-        run_processes(3, false, read_a_third,
-                      &(job){(verb)(i % VERBS), scratch(i < VERBS ? "in" : "dcp"),
-                             scratch(i % VERBS == DIFF ? "in" : "out"), .shards = 6});
-}
-END_TEST
-
 START_TEST(elements_are_counted_and_placed_across_ranks)
 {
     save_big("a", false);
@@ -246,7 +205,6 @@ const test_entry tests[] = {
     {&every_kind_of_input_serves, COUNT_OF(inputs)},
     {&a_tensor_that_is_written_twice_counts_once, 1},
     {&a_tied_tensor_is_checked_though_diff_reads_it_twice, 1},
-    {&each_rank_reads_its_share_of_one_tensor_and_no_more, 1},
     {&elements_are_counted_and_placed_across_ranks, 1},
     {&damage_is_found_whichever_rank_reads_it, 2},
     {&stored_fingerprints_are_checked_though_no_rank_reads_a_whole_tensor, 1},

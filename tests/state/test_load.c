@@ -206,7 +206,47 @@ START_TEST(a_dcp_chunk_is_checked_even_if_no_rank_wants_all_of_it)
 }
 END_TEST
 
-const test_entry tests[] = {{&a_dcp_chunk_is_checked_even_if_no_rank_wants_all_of_it, 1},
+static void save_number(fsdp_comm *comm, int64_t number)
+{
+    fsdp_save_options options = {sizeof options, FSDP_SAVE_OVERWRITE, .kind = FSDP_KIND_FULL};
+    fsdp_state *s = fsdp_state_new();
+
+    put(s, "step", fsdp_make_int(s, number));
+    put(s, "w", fsdp_make_whole(s, FSDP_INT64, 0, NULL, &number));
+    ASSERT_OK(fsdp_save(NULL, comm, scratch("latest.pt").text, s, &options, &err));
+    fsdp_state_free(s);
+}
+
+static void load_what_is_open(fsdp_comm *comm, size_t rank, const void *context)
+{
+    fsdp_load_options selecting = {sizeof selecting, .selection = &(fsdp_open_options){0}};
+    fsdp_state *s = fsdp_state_new();
+    fsdp_checkpoint *checkpoint;
+    int64_t step = 0, w = 0;
+
+    put(s, "step", fsdp_make_int_variable(s, &step));
+    put(s, "w", fsdp_make_whole(s, FSDP_INT64, 0, NULL, &w));
+    save_number(comm, 1);
+    ASSERT_OK(fsdp_open_together(&checkpoint, comm, 0, scratch("latest.pt").text, NULL, &err));
+    ASSERT_OK(fsdp_checkpoint_check_unchanged(checkpoint, &err));
+    save_number(comm, 2);
+    ASSERT_FAILS(fsdp_checkpoint_check_unchanged(checkpoint, &err), FSDP_ERR_REPLACED, "latest.pt");
+    ASSERT_FAILS(fsdp_load_from(NULL, checkpoint, s, rank == 1 ? &selecting : NULL, &err),
+                 FSDP_ERR_ARGUMENT, "open already");
+    ASSERT_OK(fsdp_load_from(NULL, checkpoint, s, NULL, &err));
+    ck_assert(step == 1 && w == 1);
+    fsdp_close(checkpoint);
+    fsdp_state_free(s);
+}
+
+START_TEST(an_open_checkpoint_loads_the_save_that_was_opened)
+{
+    run_ranks(2, load_what_is_open, NULL);
+}
+END_TEST
+
+const test_entry tests[] = {{&an_open_checkpoint_loads_the_save_that_was_opened, 1},
+                            {&a_dcp_chunk_is_checked_even_if_no_rank_wants_all_of_it, 1},
                             {&values_keep_their_types_and_paths_tell_like_names_apart, 1},
                             {&per_rank_entries_belong_to_their_world_size_even_after_a_reshard, 1},
                             {&a_misfit_on_one_rank_changes_nothing_on_any, 4},

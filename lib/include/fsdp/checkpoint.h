@@ -40,13 +40,18 @@ FSDP_API const char *fsdp_wrapper_name(size_t index);
 FSDP_API fsdp_status fsdp_open(fsdp_checkpoint **out, const char *path,
                                const fsdp_open_options *options, fsdp_error *err);
 
-/* Collective: every rank opens the same save. fsdp_verify(), fsdp_diff(), fsdp_salvage() and
- * fsdp_reshard() on the result are collective too, and use `comm`; all else, closing included,
- * stays local. `timeout` is how many seconds a rank may stand still in any of them, or 0 for 600.
- */
+/* Collective: every rank opens the same save. fsdp_load_from(), fsdp_verify(), fsdp_diff(),
+ * fsdp_salvage() and fsdp_reshard() on the result are collective too, and use `comm`; all else,
+ * closing included, stays local. `timeout` is how many seconds a rank may stand still in any of
+ * them, or 0 for 600. */
 FSDP_API fsdp_status fsdp_open_together(fsdp_checkpoint **out, fsdp_comm *comm, double timeout,
                                         const char *path, const fsdp_open_options *options,
                                         fsdp_error *err);
+
+/* An open checkpoint gives the data of the save that was opened, or else FSDP_ERR_REPLACED. This
+ * gives that error as soon as the path has another save. It is for ranks that opened a path apart,
+ * once all have, and for a caller that has also read the files in some other way. */
+FSDP_API fsdp_status fsdp_checkpoint_check_unchanged(fsdp_checkpoint *checkpoint, fsdp_error *err);
 
 FSDP_API void fsdp_close(fsdp_checkpoint *checkpoint);
 
@@ -64,6 +69,8 @@ typedef struct fsdp_checkpoint_info {
     const fsdp_node *metadata; /* a dict of strings, as safetensors has them, or NULL */
     size_t leaf_count;
     size_t file_count; /* files that hold data */
+    bool keeps_keys;   /* the format has a tree's keys as they were, and its empty containers */
+    uint64_t index_checksum; /* of the metadata: where two of these differ, so do the saves */
 } fsdp_checkpoint_info;
 
 FSDP_API const fsdp_checkpoint_info *fsdp_checkpoint_describe(const fsdp_checkpoint *checkpoint);

@@ -152,4 +152,11 @@ FSDP_API fsdp_status fsdp_load(fsdp_report **out, fsdp_comm *comm, const char *p
                                fsdp_state *state, const fsdp_load_options *options,
                                fsdp_error *err);
 
+/* The same, from an open checkpoint, on the ranks that opened it together. A caller that looks at
+ * the tree first thus gets the very save that it saw. The options have no selection, and their
+ * timeout is by default the checkpoint's. */
+FSDP_API fsdp_status fsdp_load_from(fsdp_report **out, fsdp_checkpoint *checkpoint,
+                                    fsdp_state *state, const fsdp_load_options *options,
+                                    fsdp_error *err);
+
 #endif

@@ -25,14 +25,14 @@ static bool has_under(const fsdp_catalog *stored, fsdp_buf *name, size_t prefix_
 }
 
 /* Sets `out` to the shortest prefix under which the checkpoint has all that is missing. */
-static bool find_subtree(fsdp_buf *out, const fsdp_mismatch *m)
+static bool find_subtree(fsdp_buf *out, const fsdp_loading *l)
 {
-    const char *first = fsdp_next_name(&m->missing, NULL), *best = NULL;
+    const char *first = fsdp_next_name(&l->missing, NULL), *best = NULL;
     size_t best_size = SIZE_MAX;
 
-    for (size_t i = 0, tries = 0; first && i < m->stored->entry_count && tries < MAX_SUBTREES;
+    for (size_t i = 0, tries = 0; first && i < l->stored->entry_count && tries < MAX_SUBTREES;
          i++) {
-        const char *name = m->stored->entries[i].leaf.name, *missing = first;
+        const char *name = l->stored->entries[i].leaf.name, *missing = first;
         size_t size = strlen(name) - strlen(first);
 
         if (!fsdp_ends_with(name, first) || size < 2 || name[size - 1] != '.' ||
@@ -41,8 +41,8 @@ static bool find_subtree(fsdp_buf *out, const fsdp_mismatch *m)
         tries++;
         out->size = 0;
         fsdp_buf_add(out, name, size);
-        while (missing && has_under(m->stored, out, size, missing))
-            missing = fsdp_next_name(&m->missing, missing);
+        while (missing && has_under(l->stored, out, size, missing))
+            missing = fsdp_next_name(&l->missing, missing);
         if (!missing && !(best && strncmp(best, "model.", best_size) == 0)) {
             best = name;
             best_size = size;
@@ -74,18 +74,18 @@ static const char *make_glob(fsdp_buf *out, const char *name, size_t size, bool 
     return fsdp_buf_string(out);
 }
 
-static bool spares_used(const fsdp_mismatch *m, const char *glob)
+static bool spares_used(const fsdp_loading *l, const char *glob)
 {
-    for (size_t i = 0; i < m->stored->entry_count; i++)
-        if ((m->used[i] & FSDP_ENTRY_LOADED) &&
-            fsdp_glob_matches(glob, m->stored->entries[i].leaf.name))
+    for (size_t i = 0; i < l->stored->entry_count; i++)
+        if ((l->used.data[i] & FSDP_ENTRY_LOADED) &&
+            fsdp_glob_matches(glob, l->stored->entries[i].leaf.name))
             return false;
     return true;
 }
 
 /* Adds the widest glob that takes the name and nothing that is loaded, unless one has it already.
  */
-static void cover(fsdp_buf *globs, size_t *count, const fsdp_mismatch *m, const char *name)
+static void cover(fsdp_buf *globs, size_t *count, const fsdp_loading *l, const char *name)
 {
     fsdp_buf glob = {0};
     bool is_found = false;
@@ -95,8 +95,8 @@ static void cover(fsdp_buf *globs, size_t *count, const fsdp_mismatch *m, const 
             return;
     for (size_t size = 0; !is_found && name[size];) {
         size += 1 + strcspn(name + size + 1, ".");
-        is_found = spares_used(m, make_glob(&glob, name, size, true)) ||
-                   spares_used(m, make_glob(&glob, name, size, false));
+        is_found = spares_used(l, make_glob(&glob, name, size, true)) ||
+                   spares_used(l, make_glob(&glob, name, size, false));
     }
     fsdp_buf_string(&glob);
     if (!glob.failed)
@@ -105,18 +105,17 @@ static void cover(fsdp_buf *globs, size_t *count, const fsdp_mismatch *m, const 
     ++*count;
 }
 
-static void advise_exclude(fsdp_buf *out, const fsdp_mismatch *m)
+static void advise_exclude(fsdp_buf *out, const fsdp_loading *l, const fsdp_buf *unexpected)
 {
-    const fsdp_buf *lists[] = {&m->missing, &m->unexpected};
+    const fsdp_buf *lists[] = {&l->missing, unexpected};
     fsdp_buf globs = {0};
     size_t count = 0;
 
-    for (const char *const *given = m->selection->exclude; given && *given; given++)
-        fsdp_buf_add(&globs, *given, strlen(*given) + 1);
+    fsdp_buf_add(&globs, l->checkpoint->exclude.data, l->checkpoint->exclude.size);
     for (size_t i = 0; i < FSDP_COUNT_OF(lists); i++)
         for (const char *name = NULL;
              count <= MAX_GLOBS && (name = fsdp_next_name(lists[i], name));)
-            cover(&globs, &count, m, name);
+            cover(&globs, &count, l, name);
     fsdp_buf_text(out, "to load the rest, pass exclude=[");
     for (const char *glob = NULL; (glob = fsdp_next_name(&globs, glob));)
         fsdp_buf_printf(out, "%s'%s'", glob == globs.data ? "" : ", ", glob);
@@ -132,18 +131,17 @@ static bool has_prefix(const fsdp_catalog *stored, const char *name, size_t size
 }
 
 /* To exclude both sides of a subtree that merely has another key would leave it unloaded. */
-static bool advise_key(fsdp_buf *out, const fsdp_mismatch *m)
+static bool advise_key(fsdp_buf *out, const fsdp_loading *l, const fsdp_buf *unexpected)
 {
     size_t tries = 0;
 
     for (const char *ours = NULL;
-         tries < MAX_SUBTREES && (ours = fsdp_next_name(&m->missing, ours)); tries++) {
+         tries < MAX_SUBTREES && (ours = fsdp_next_name(&l->missing, ours)); tries++) {
         const char *rest = strchr(ours, '.');
 
-        if (rest && has_prefix(m->stored, ours, (size_t)(rest + 1 - ours)))
+        if (rest && has_prefix(l->stored, ours, (size_t)(rest + 1 - ours)))
             continue;
-        for (const char *theirs = NULL;
-             rest && (theirs = fsdp_next_name(&m->unexpected, theirs));) {
+        for (const char *theirs = NULL; rest && (theirs = fsdp_next_name(unexpected, theirs));) {
             const char *their_rest = strchr(theirs, '.');
 
             if (!their_rest || strcmp(rest, their_rest) != 0)
@@ -156,29 +154,29 @@ static bool advise_key(fsdp_buf *out, const fsdp_mismatch *m)
     return false;
 }
 
-static void advise(fsdp_buf *out, const fsdp_mismatch *m)
+static void advise(fsdp_buf *out, const fsdp_loading *l, const fsdp_buf *unexpected)
 {
-    const char *outer = m->selection ? m->selection->select : NULL;
+    const char *outer = l->checkpoint ? l->checkpoint->select : "";
     bool loads_any = false;
     fsdp_buf subtree = {0};
 
-    for (size_t i = 0; i < m->stored->entry_count; i++)
-        loads_any |= m->used[i] & FSDP_ENTRY_LOADED;
-    if (loads_any && advise_key(out, m))
+    for (size_t i = 0; i < l->stored->entry_count; i++)
+        loads_any |= l->used.data[i] & FSDP_ENTRY_LOADED;
+    if (loads_any && advise_key(out, l, unexpected))
         return;
-    if (!m->selection)
+    if (!l->checkpoint)
         fsdp_buf_text(out, "give both the same names");
-    else if (find_subtree(&subtree, m))
+    else if (find_subtree(&subtree, l))
         fsdp_buf_printf(out, "%s select='%s%s%s'",
                         loads_any ? "to load what is missing by itself, pass"
                                   : "to load the subtree that has these names, pass",
-                        outer ? outer : "", outer && !fsdp_ends_with(outer, ".") ? "." : "",
+                        outer, *outer && !fsdp_ends_with(outer, ".") ? "." : "",
                         fsdp_buf_string(&subtree));
     else if (!loads_any)
         fsdp_buf_text(out, "no name matches, so give the state the keys that it was saved with");
-    if (m->selection && loads_any) {
+    if (l->checkpoint && loads_any) {
         fsdp_buf_text(out, out->size > 0 ? "; " : "");
-        advise_exclude(out, m);
+        advise_exclude(out, l, unexpected);
     }
     fsdp_buf_free(&subtree);
 }
@@ -193,27 +191,28 @@ static void list_names(fsdp_buf *out, const fsdp_buf *names)
     fsdp_buf_free(&list.text);
 }
 
-fsdp_status fsdp_explain_mismatch(const fsdp_mismatch *mismatch, fsdp_error *err)
+fsdp_status fsdp_explain_mismatch(const fsdp_loading *l, const fsdp_buf *unexpected,
+                                  fsdp_error *err)
 {
     fsdp_buf facts = {0}, advice = {0};
     fsdp_status st;
 
-    if (mismatch->missing.failed || mismatch->unexpected.failed)
+    if (l->missing.failed || unexpected->failed)
         return fsdp_fail_memory(err);
-    if (mismatch->missing.size == 0 && mismatch->unexpected.size == 0)
+    if (l->missing.size == 0 && unexpected->size == 0)
         return FSDP_OK;
-    if (mismatch->missing.size > 0) {
+    if (l->missing.size > 0) {
         fsdp_buf_text(&facts, "lacks ");
-        list_names(&facts, &mismatch->missing);
+        list_names(&facts, &l->missing);
     }
-    if (mismatch->unexpected.size > 0) {
+    if (unexpected->size > 0) {
         fsdp_buf_text(&facts, facts.size > 0 ? ", and has " : "has ");
-        list_names(&facts, &mismatch->unexpected);
+        list_names(&facts, unexpected);
         fsdp_buf_text(&facts, ", which your state lacks");
     }
-    advise(&advice, mismatch);
-    st = fsdp_fail(err, FSDP_ERR_MISMATCH, "the %s %s; %s", mismatch->what, fsdp_buf_string(&facts),
-                   fsdp_buf_string(&advice));
+    advise(&advice, l, unexpected);
+    st = fsdp_fail(err, FSDP_ERR_MISMATCH, "the %s %s; %s", fsdp_loading_origin(l),
+                   fsdp_buf_string(&facts), fsdp_buf_string(&advice));
     fsdp_buf_free(&facts);
     fsdp_buf_free(&advice);
     return st;
