@@ -1,4 +1,4 @@
-/* The manifest, apart from its tree. docs/format.md is the specification. */
+/* The manifest, apart from its tree. docs/native-format.md is the specification. */
 #ifndef FSDP_FORMATS_HDF5_MANIFEST_H
 #define FSDP_FORMATS_HDF5_MANIFEST_H
 

@@ -1,4 +1,4 @@
-"""The native format, as docs/format.md has it and as other HDF5 programs see it."""
+"""The native format, as docs/native-format.md has it and as other HDF5 programs see it."""
 
 import json
 import shutil
@@ -160,7 +160,7 @@ def test_every_bit_pattern_survives_and_stock_tools_read_it(cli, code, dtype, wi
     cli("reshard", raw_safetensors.write(header, bits.tobytes()), "shards", "--world-size", 3)
     cli("merge", "shards", "one.h5")
     assert cli.json("inspect", "one.h5")["tensors"]["x"]["dtype"] == dtype
-    with h5py.File("one.h5") as file:  # the recipe in docs/format.md
+    with h5py.File("one.h5") as file:  # the recipe in docs/native-format.md
         dataset, found = h5py.h5d.open(file.id, b"x"), np.empty_like(bits)
         dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, found, mtype=dataset.get_type())
     assert np.array_equal(found, bits)
