@@ -173,6 +173,11 @@ class CheckpointInfo(Structure):
         ("has_fingerprint", c_bool),
         ("fingerprint", c_uint64),
         ("root", c_void_p),
+        ("metadata", c_void_p),
+        ("leaf_count", c_size_t),
+        ("file_count", c_size_t),
+        ("keeps_keys", c_bool),
+        ("index_checksum", c_uint64),
     ]
 
 
@@ -254,6 +259,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mark_role": (None, _P, _P, c_int),
     "save": (c_int, _P, _P, c_char_p, _P, _P, _P),
     "load": (c_int, _P, _P, c_char_p, _P, _P, _P),
+    "load_from": (c_int, _P, _P, _P, _P, _P),
     "state_dict": (c_int, _P, _P, _P, c_int, _P, _P),
     "load_dict": (c_int, _P, _P, _P, _P, _P, _P),
     "saver_new": (c_int, _P, _P, _P, _P),
@@ -267,6 +273,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "wrapper_name": (c_char_p, c_size_t),
     "close": (None, _P),
     "checkpoint_describe": (POINTER(CheckpointInfo), _P),
+    "checkpoint_check_unchanged": (c_int, _P, _P),
     "checkpoint_note": (POINTER(Finding), _P, c_size_t),
     "read": (c_int, _P, _P, _P, _P, _P, _P, _P),
     "node_type_of": (c_int, _P),
