@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ranks import run
-from resuming import WIDTH, WRAPS, assert_same, weights
+from resuming import WIDTH, WRAPS, assert_same, weights, wide
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -165,3 +165,15 @@ def test_a_scripted_module_loads():
     fsdp_ckpt.save("ckpt", saved)
     assert fsdp_ckpt.load("ckpt", fresh).findings == []
     assert_same(fresh.state_dict(), saved.state_dict())
+
+
+def test_fsdp1_s_members_may_be_stored_with_fabric_s_prefix():
+    entries = wide(0).state_dict()
+    prefixes = ("_forward_module.", "_original_module.")
+    fsdp_ckpt.save("ckpt", {"model": {p + k: v for p in prefixes for k, v in entries.items()}})
+
+    def ranks(rank):
+        assert fsdp_ckpt.load("ckpt", state := {"model": WRAPS["fsdp1"](wide(1))}).findings == []
+        assert_same(weights(state), [*entries.values()])
+
+    run(2, ranks)

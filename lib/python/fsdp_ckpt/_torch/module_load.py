@@ -113,8 +113,8 @@ class ModuleLoad:
         self._taken: dict[str, Any] = {}
         """What only the checkpoint has, and the module will take."""
         for key, own in view.entries.items():
-            full = join(name, key)
-            theirs = restorer.stored.find(stored, key, full)
+            stored_key = self._stored_key(stored, key)
+            theirs = restorer.stored.find(stored, stored_key, full := join(name, stored_key))
             if theirs is ABSENT and restorer.selection.takes(full):
                 self._lacking.add(key)
             within = _BUFFER if self._may_resize(key) else _WEIGHT
@@ -123,14 +123,24 @@ class ModuleLoad:
                 if not is_lazy(own) and theirs.shape != getattr(shaped, "shape", theirs.shape):
                     self._lacking.add(key)
                     self._misshapen[key] = theirs
-            self.target[key], self._loaded[key] = restorer.pair(own, theirs, full, within)
+            self.target[stored_key], self._loaded[key] = restorer.pair(own, theirs, full, within)
         if stored is ABSENT:
             return
         restorer.actions.append(self._finish)
-        others = {str(key): child for key, child in strays(view.entries, stored).items()}
+        others = {str(key): child for key, child in strays(self.target, stored).items()}
         if others or self._lacking:
             others = {key: child for key, child in others.items() if self._may_take(key)}
             restorer.offer(others, name, self._take)
+
+    def _stored_key(self, stored: Any, key: str) -> str:
+        """Early checkpoints have Fabric's prefix on the members of FSDP1's units, and a tied
+        name for each under the bare module."""
+        old, tied = f"_forward_module.{key}", f"_original_module.{key}"
+        if not (self._view.units and isinstance(stored, dict) and old in stored) or key in stored:
+            return key
+        if tied in stored:
+            self.target[tied] = self._restorer.claim(stored[tied])
+        return old
 
     @cached_property
     def _places(self) -> dict[str, tuple[nn.Module, str]]:
@@ -185,7 +195,7 @@ class ModuleLoad:
         if self._has_hooks and (others_left or self._lacking):
             taken |= self._rehearse(others_left)
         for name in self._supplied:
-            del self.target[name]
+            self.target.pop(name, None)
         for name in filter(taken.__contains__, others):
             within = _BUFFER._replace(in_object=False)  # a hook gets it whole
             full = join(self._name, name)
