@@ -64,10 +64,10 @@ def save_midway(make, path, train=train, weights=weights):
     return weights(train(state, range(2, 4)))
 
 
-def check_resume(make, path, expected, train=train, weights=weights, **options):
+def check_resume(make, path, expected, train=train, weights=weights, stepped=True, **options):
     """Into fresh objects, and then into the same ones, which have stepped by then."""
     state = make(1)
-    for _ in ("fresh", "stepped"):
+    for _ in range(1 + stepped):
         assert fsdp_ckpt.load(path, state, **options).findings == []
         assert_same(weights(train(state, range(2, 4))), expected)
     if dist.is_initialized():

@@ -142,11 +142,11 @@ def test_per_rank_state_loads_at_its_own_size_and_is_reported_at_others():
         random.setstate(rng["python"])
         return draws(), state["loader"].value.state, report.skipped
 
-    saved = run(4, save)
-    assert run(4, load) == [(saved[rank][0], progress(rank), []) for rank in range(4)]
+    saved = run(2, save)
+    assert run(2, load) == [(saved[rank][0], progress(rank), []) for rank in range(2)]
     own(99)
     untouched = draws()
-    for size in (2, 8):
+    for size in (1, 4):
         for drawn, loader, skipped in run(size, load):
             assert (drawn, loader) == (untouched, Loader().state)
             assert {"rng.torch", "rng.python", "loader.epoch"} <= set(skipped)

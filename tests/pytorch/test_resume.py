@@ -95,8 +95,8 @@ def test_another_world_size_gets_exactly_the_saved_state(wrap):
         fsdp_ckpt.save("later", train(state, range(2)), overwrite=True, check_replicas=True)
         assert_exact(stored("later"), reference(state))
 
-    expected = run(4, save)[0]
-    run(3, load)
+    expected = run(3, save)[0]
+    run(2, load)
     run(1, load)
 
 

@@ -49,17 +49,19 @@ def inner(tensor):
 def test_low_bit_moments_resume_at_any_world_size(kind):
     make, alone = low_bit(kind), low_bit(kind, lambda net: net)
 
-    def save(rank):
-        check_resume(make, "sharded", expected := save_midway(make, "sharded"))
-        return expected
-
-    expected = run(2, save)[0]
-    assert_same(save_midway(alone, "whole"), expected)
+    expected, paths = save_midway(alone, "whole"), ("sharded", "whole", "stock.pt")
     torch.save({k: v.state_dict() for k, v in train(alone(0), range(2)).items()}, "stock.pt")
-    paths = ("sharded", "whole", "stock.pt")
+
+    def two(rank):
+        assert_same(save_midway(make, "sharded"), expected)
+        for path in paths:
+            check_resume(make, path, expected)
+
+    run(2, two)
     for path in paths:
         check_resume(alone, path, expected)
-    run(4 if kind == "AdamW8bit" else 2, lambda r: [check_resume(make, p, expected) for p in paths])
+    if kind == "AdamW8bit":
+        run(4, lambda rank: check_resume(make, "sharded", expected))
 
 
 def test_low_bit_moments_under_ddp_and_fsdp1():

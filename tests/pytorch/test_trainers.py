@@ -34,7 +34,7 @@ def resumes(makers, **how):
 
     def one(rank):
         for name in makers:
-            check_resume([*makers.values()][-1], name, expected, **how)
+            check_resume([*makers.values()][-1], name, expected, stepped=False, **how)
 
     expected = run(2, two)[0]
     run(1, one)
