@@ -32,8 +32,9 @@ static fsdp_status copy_assets(writer *w, fsdp_error *err)
 
 static fsdp_status plan(writer *w, fsdp_error *err)
 {
-    uint64_t max_size = w->target.max_file_size ? w->target.max_file_size : DEFAULT_FILE_SIZE;
-    fsdp_status st = fsdp_st_divide(&w->st, w->target.catalog, max_size, err);
+    uint64_t max_size = w->target.options->max_shard_size;
+    fsdp_status st =
+        fsdp_st_divide(&w->st, w->target.catalog, max_size ? max_size : DEFAULT_FILE_SIZE, err);
 
     for (size_t i = 0; st == FSDP_OK && i < w->st.file_count; i++) {
         char name[80];
