@@ -285,7 +285,7 @@ bool fsdp_needs_cast_source(const fsdp_source *input, const fsdp_format *format,
          entry < input->catalog.entries + input->catalog.entry_count; entry++)
         if (fsdp_has_copies(entry->per_rank) && entry->leaf.ranks != ranks_kept(format, shards))
             return true;
-    return format->model_scheme || options->dtype != FSDP_DTYPE_INVALID;
+    return format->weights_only || options->dtype != FSDP_DTYPE_INVALID;
 }
 
 fsdp_status fsdp_cast_source_init(fsdp_source *out, fsdp_source *input, const fsdp_format *format,
@@ -306,7 +306,7 @@ fsdp_status fsdp_cast_source_init(fsdp_source *out, fsdp_source *input, const fs
     st = catalog->root ? fsdp_take_lowest(catalog, ranks_kept(format, shards), err)
                        : fsdp_fail_memory(err);
     if (st == FSDP_OK)
-        st = format->model_scheme ? fsdp_take_weights(catalog, report, err)
+        st = format->weights_only ? fsdp_take_weights(catalog, report, err)
                                   : fsdp_catalog_index(catalog, err);
     if (st == FSDP_OK)
         st = fsdp_check_taken(
