@@ -25,13 +25,6 @@ def _c_strings(texts: list[str]) -> Any:
     return (ctypes.c_char_p * (len(texts) + 1))(*map(encode, texts)) if texts else None
 
 
-def _records_in(node: Any, name: str) -> list[str]:
-    node = node.value if isinstance(node, PerRank) else node
-    if isinstance(node, Record):
-        return [name]
-    return [found for key, child in items(node) for found in _records_in(child, join(name, key))]
-
-
 class Selection:
     """The globs apply to both sides, and the rest only to a checkpoint."""
 
@@ -49,6 +42,8 @@ class Selection:
         self.include = [include] if isinstance(include, str) else list(include)
         self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)
         self.filters = bool(self.include or self.exclude)
+        self._records: list[str] = []
+        """Those that prune() has kept whole, because `include` names them."""
         self.options = _abi.OpenOptions(
             flags=_abi.OPEN_CLEAN_NAMES * bool(clean_names),
             select=encode(select) if select else None,
@@ -85,6 +80,7 @@ class Selection:
         if isinstance(node, Record) and self.excludes(name):
             return _DROPPED
         if isinstance(node, Record) and self.include and self.takes(name):
+            self._records.append(name)
             return node
         if isinstance(node, Held) or is_value(node, Held) or not node:
             return node if self.takes(name) else _DROPPED
@@ -98,7 +94,7 @@ class Selection:
         """Whether any tensor is left on this rank, and then whether each `include` matches."""
         found = list(leaves(pruned, Held)) if self.filters else []
         has_tensor = any(isinstance(leaf, Held) for _, leaf in found)
-        names = [*(name for name, _ in found), *_records_in(pruned, "")] if self.include else []
+        names = [name for name, _ in found] + self._records
         return [has_tensor, *(any(_matches(n, [glob]) for n in names) for glob in self.include)]
 
     def check(self, hits_by_rank: list[list[bool]]) -> None:

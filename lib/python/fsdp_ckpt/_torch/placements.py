@@ -41,10 +41,10 @@ def _length(runs: Runs) -> int:
 
 
 def _chunk_of(runs: Runs, count: int, index: int) -> Runs:
-    wanted = chunk(_length(runs), count, index)
+    part = chunk(_length(runs), count, index)
     starts = itertools.accumulate(map(len, runs), initial=0)
     cut = (
-        run[max(wanted.start - start, 0) : max(wanted.stop - start, 0)]
+        run[max(part.start - start, 0) : max(part.stop - start, 0)]
         for run, start in zip(runs, starts, strict=False)
     )
     return [run for run in cut if run]

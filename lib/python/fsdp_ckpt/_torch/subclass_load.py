@@ -56,9 +56,9 @@ def load(restorer: Restorer, own: Any, like: Any, stored: Any, name: str, within
     if like is not None and tuple(like.shape) != shape:
         why = f"it is {list(shape)} in the checkpoint, but {list(like.shape)} in the state"
         raise mismatch(name, why)
-    by_shard = subclasses.is_by_shard(stored)
-    shards = inner_of(stored)
-    load = _Load(restorer, name, within, None if like is None else local_of(like).device)
+    by_shard, shards = subclasses.is_by_shard(stored), inner_of(stored)
+    device = "cpu" if like is None else local_of(like).device
+    load = _Load(restorer, name, within._replace(device=device))
     ours = local_of(own) if isinstance(own, torch.Tensor) else None
     if not by_shard:
         shards = {subclasses.shard_key(None, shape, name): load.flattened(stored, ours)}
@@ -89,12 +89,16 @@ def _with_shape(context: Any, old: Shape, new: Shape) -> Any:
     return context
 
 
+def _is_flat(stored: Any) -> bool:
+    is_record = subclasses.is_record(stored)
+    return is_record and all(type(inner) is StoredTensor for inner in inner_of(stored).values())
+
+
 @dataclasses.dataclass
 class _Load:
     restorer: Restorer
     name: str
     within: Within
-    device: Any
 
     def _class_of(self, record: Any, own: Any) -> Any:
         if kind := subclasses.find_subclass(record[CLASS], own):
@@ -108,7 +112,7 @@ class _Load:
 
     def _empty(self, stored: StoredTensor, rows: int | None = None) -> torch.Tensor:
         shape = stored.shape if rows is None else (rows, *stored.shape[1:])
-        return torch.empty(shape, dtype=dtype_named(stored.dtype), device=self.device or "cpu")
+        return torch.empty(shape, dtype=dtype_named(stored.dtype), device=self.within.device)
 
     def flattened(self, record: Any, own: Any) -> Any:
         """A file of torch.save() has all of a subclass's attributes, and no context."""
@@ -116,7 +120,7 @@ class _Load:
             return record
         shape, stride, dtype = record[SHAPE], record[STRIDE], dtype_named(record[DTYPE])
         blank = torch.Tensor._make_wrapper_subclass(
-            self._class_of(record, own), shape, stride, dtype=dtype, device=self.device or "cpu"
+            self._class_of(record, own), shape, stride, dtype=dtype, device=self.within.device
         )
         for field, child in inner_of(record).items():
             if isinstance(child, StoredTensor):
@@ -141,14 +145,12 @@ class _Load:
             return load(restorer, own, own, stored, name, self.within)
         kind = self._class_of(stored, own)
         ours = subclasses.take_apart(own, name) if type(own) is kind else {}
-        pairs = {
-            field: restorer.pair(ours[field], child, join(name, field), self.within)
-            if isinstance(ours.get(field), DTensor)
-            else self.whole(ours.get(field), child, join(name, field))
-            for field, child in inner_of(stored).items()
-        }
-        target = dict.fromkeys(NOTES) | {field: pair.target for field, pair in pairs.items()}
-        inner = {field: pair.value for field, pair in pairs.items()}
+        target, inner = dict.fromkeys(NOTES), {}
+        for field, child in inner_of(stored).items():
+            sides = ours.get(field), child, join(name, field)
+            is_sharded = isinstance(ours.get(field), DTensor)
+            pair = restorer.pair(*sides, self.within) if is_sharded else self.whole(*sides)
+            target[field], inner[field] = pair
         if inner.keys() == inner_of(ours).keys() and all(inner[f] is ours[f] for f in inner):
             if ours[CONTEXT] == stored.get(CONTEXT):
                 return Pair(target, own)
@@ -174,10 +176,7 @@ class _Load:
             at: b[0] for at, b in boxes.items() if b[0].start < rows.stop > rows.start < b[0].stop
         }
         records = [shards[at] for at in spans]
-        if len({subclasses.is_record(r) and r[CLASS] for r in records} | {False}) != 2 or not all(
-            subclasses.is_record(r) and all(type(t) is StoredTensor for t in inner_of(r).values())
-            for r in records
-        ):
+        if not all(map(_is_flat, records)) or len({record[CLASS] for record in records}) != 1:
             raise self._refuse("they are not all of one class")
         first, kind = records[0], self._class_of(records[0], own)
         if (context := self._context(first, self.name)) is ABSENT:
@@ -189,18 +188,14 @@ class _Load:
         inner = {}
         for field, stored in inner_of(first).items():
             sampled = tuple(getattr(sample, field).shape)
-            is_cut = sampled != stored.shape
-            size = self._portion(stored, of_rows, len(rows)) if is_cut else None
-            if is_cut and sampled != (
-                self._portion(stored, of_rows, len(sample)),
-                *stored.shape[1:],
-            ):
-                raise self._refuse(f"its '{field}' does not follow its rows")
-            inner[field] = self._empty(stored, size)
-            if own is not None:
-                ours = getattr(own, field)
-                if (ours.shape, ours.dtype) == (inner[field].shape, inner[field].dtype):
-                    inner[field] = ours
+            size = None
+            if is_cut := sampled != stored.shape:
+                size = self._portion(stored, of_rows, len(rows))
+                if sampled != (self._portion(stored, of_rows, len(sample)), *stored.shape[1:]):
+                    raise self._refuse(f"its '{field}' does not follow its rows")
+            ours, new = getattr(own, field, None), self._empty(stored, size)
+            fits = ours is not None and (ours.shape, ours.dtype) == (new.shape, new.dtype)
+            inner[field] = ours if fits else new
             for at, span in spans.items():
                 theirs, cut = shards[at][field], span if is_cut else None
                 if not is_cut and not same(theirs, stored):
