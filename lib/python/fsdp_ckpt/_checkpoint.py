@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ._abi import OPEN_KEEP_UNREADABLE, OpenOptions, lib
-from ._calls import Handle, Path, call, decode, encode_path, numbers
+from ._calls import Handle, Job, Path, call, decode, encode_path, numbers
 from ._dtypes import storage_of, to_torch, widen
 from ._errors import ArgumentError
 from ._nodes import AllRanks, TreeReader
+from ._ranks import Ranks
 from ._report import Report, read_finding, warn_about
 from ._selection import Globs, Selection
 from ._tree import Opaque, Shape, is_value, items, join
@@ -25,16 +26,30 @@ if TYPE_CHECKING:
 
 
 class Source(Handle):
-    """An open fsdp_checkpoint, which one thread at a time may use."""
+    """An open fsdp_checkpoint, which one thread at a time may use. With `ranks`, opening is
+    collective, and all get the same save."""
 
-    def __init__(self, path: Path, selection: Selection, keep_unreadable: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        selection: Selection,
+        keep_unreadable: bool = False,
+        ranks: Ranks | None = None,
+    ) -> None:
         super().__init__(lib.fsdp_close)
         options = OpenOptions.from_buffer_copy(selection.options)
         options.flags |= OPEN_KEEP_UNREADABLE * keep_unreadable
-        call(lib.fsdp_open, self.out, encode_path(path), ctypes.byref(options))
+        what = (encode_path(path), ctypes.byref(options))
+        if ranks:
+            ranks.run(Job(), lib.fsdp_open_together, self.out, ranks.comm, ranks.timeout, *what)
+        else:
+            call(lib.fsdp_open, self.out, *what)
         self.lock = threading.Lock()
         info = lib.fsdp_checkpoint_describe(self).contents
         self.format = decode(info.format)
+        self.keeps_keys: bool = info.keeps_keys
+        self.index_checksum: int = info.index_checksum
+        self.save_id = decode(info.save_id) if info.save_id else None
         self.world_size: int | None = info.world_size or None
         self.step: int | None = info.step if info.has_step else None
         self.fingerprint = f"{info.fingerprint:016x}" if info.has_fingerprint else None
@@ -45,6 +60,10 @@ class Source(Handle):
     def check_open(self) -> None:
         if not self.close.alive:
             raise ArgumentError("the checkpoint has been closed")
+
+    def check_unchanged(self) -> None:
+        """Raises ReplacedError if the path has another save by now."""
+        call(lib.fsdp_checkpoint_check_unchanged, self)
 
     def read_tree(self) -> dict[Any, Any]:
         self.check_open()

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import glob
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,8 +14,8 @@ from ._builder import State
 from ._calls import Handle, Job, Path, Progress, encode_path
 from ._checkpoint import Source, StoredTensor
 from ._describe import restorer_for
-from ._errors import Error, MismatchError, ReplacedError
-from ._ranks import DEFAULT_TIMEOUT, session, team_of
+from ._errors import Error, MismatchError
+from ._ranks import DEFAULT_TIMEOUT, Ranks, collective, group_of
 from ._records import CLASS
 from ._report import Report, read_report, warn_about
 from ._selection import Globs, Selection
@@ -34,12 +33,13 @@ def _union(names_by_rank: list[list[str]]) -> list[str]:
     return sorted({name for names in names_by_rank for name in names})
 
 
-def _with_fields(path: Path, choose: Callable[[Globs], Selection], include: Globs) -> list[str]:
+def _with_fields(
+    ranks: Ranks, path: Path, choose: Callable[[Globs], Selection], globs: list[str]
+) -> list[str]:
     """A glob that names a record, such as a quantised weight, takes all of its fields."""
-    globs = [include] if isinstance(include, str) else list(include)
     if not (marks := [f"{each}.{CLASS}" for each in globs if not each.endswith("*")]):
         return globs
-    with contextlib.closing(Source(path, choose(globs + marks), keep_unreadable=True)) as source:
+    with contextlib.closing(Source(path, choose(globs + marks), True, ranks)) as source:
         names = [name for name, _ in leaves(source.read_tree(), StoredTensor)]
     records = (name.removesuffix(CLASS) for name in names if name.endswith(f".{CLASS}"))
     return globs + [f"{glob.escape(prefix)}*" for prefix in records]
@@ -84,21 +84,22 @@ def load(
     checkpoint its root, and `include` and `exclude` are globs that narrow both sides. Where
     ranks saved copies that differ, each gets its own back, or all get that of `take_rank`.
     """
-    with session(team_of(group), "load()", timeout) as ranks:
-        with contextlib.ExitStack() as opened:
+    with collective(group_of(group), "load()", timeout) as ranks:
+        with ranks.together():
+            job = Job(progress, threads)
+            choose = partial(
+                Selection,
+                exclude=[exclude] if isinstance(exclude, str) else list(exclude),
+                select=select,
+                clean_names=clean_names,
+                flat_layout=flat_layout,
+                take_rank=take_rank,
+            )
+            globs = choose(include).include
+            encode_path(path)  # so that all ranks hear of a bad one
+        selection = choose(_with_fields(ranks, path, choose, globs))
+        with contextlib.closing(Source(path, selection, not strict, ranks)) as source:
             with ranks.together(_union) as offered:
-                job = Job(progress, threads)
-                choose = partial(
-                    Selection,
-                    exclude=[exclude] if isinstance(exclude, str) else list(exclude),
-                    select=select,
-                    clean_names=clean_names,
-                    flat_layout=flat_layout,
-                    take_rank=take_rank,
-                )
-                selection = choose(_with_fields(path, choose, include))
-                source = Source(path, selection, keep_unreadable=not strict)
-                opened.callback(source.close)
                 stored = Stored(source, ranks.rank, ranks.size)
                 restorer = restorer_for(
                     state, stored, selection, strict=strict, cast=cast, trust_pickle=trust_pickle
@@ -112,19 +113,11 @@ def load(
                 restorer.complete(set(placed.decision))
                 wait_all_staged()
                 target = State(selection.prune(restorer.target))
-        options = _abi.LoadOptions(
-            flags=0 if strict else _LENIENT,
-            resources=job.resources,
-            timeout=ranks.timeout,
-            selection=ctypes.pointer(selection.options),
-        )
-        handle = Handle(lib.fsdp_report_free)
-        arguments = (ranks.link.comm, encode_path(path), target, ctypes.byref(options))
-        ranks.run(job, lib.fsdp_load, handle.out, *arguments)
+            options = _abi.LoadOptions(flags=0 if strict else _LENIENT, resources=job.resources)
+            handle = Handle(lib.fsdp_report_free)
+            ranks.run(job, lib.fsdp_load_from, handle.out, source, target, ctypes.byref(options))
         report = read_report(handle)
-        with ranks.together(any) as loaded, _overwriting():
-            if report.fingerprint != source.fingerprint:
-                raise ReplacedError(f"{os.fsdecode(path)} was replaced while being read; try again")
+        with ranks.together(any) as loaded:
             loaded.mine = bool(report.tensors or report.values or not report.unexpected)
         if not loaded.decision:
             ours = f"the state has '{report.missing[0]}' and " if report.missing else ""

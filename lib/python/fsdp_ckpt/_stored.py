@@ -31,7 +31,7 @@ class Stored:
 
     def __init__(self, source: Source, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
-        self.keeps_keys = source.format in ("hdf5", "ranks", "torch")
+        self.keeps_keys = source.keeps_keys
         self._of_others = source.saved_by_others(rank, world_size)
         self._copies: dict[str, tuple[AllRanks, int]] = {}
         self.root = self._choose(source.read_tree(), "")

@@ -21,7 +21,7 @@ from .._calls import Path
 from .._checkpoint import Source, StoredTensor
 from .._errors import Error, MismatchError, ReplacedError, UnsupportedError
 from .._load import load
-from .._ranks import ALONE, team_of
+from .._ranks import ALONE, group_of
 from .._records import is_record
 from .._report import Finding, Report, warn_about
 from .._selection import Selection
@@ -30,7 +30,7 @@ from .._torch import memory
 from .._torch.tensors import inner_names, local_of
 from .._tree import Opaque, items, join, leaves
 from ._metadata import flattened, metadata_of, recorded_by_dcp
-from ._storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of, save_id_of
+from ._storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of
 from ._values import Given, has_records, is_composite, pack, pickles_in, revive, saved
 
 # What a state dict may have where the checkpoint has a tensor, and DCP would have a pickle.
@@ -111,18 +111,18 @@ class Reader(Storage, StorageReader):
         self._forget()
         self._given = Given(dcp_variable("state_dict"))
         path = self._needed_path()
-        team = team_of(dcp_variable("process_group", self.group), lane="dcp")
+        ours = group_of(dcp_variable("process_group", self.group), tag="dcp")
         source = self._source = Source(
             path, Selection(select=self.select, take_rank=self.take_rank)
         )
-        self._stored = Stored(source, team.rank, team.size)
+        self._stored = Stored(source, ours.rank, ours.size)
         self.report = Report(fingerprint=source.fingerprint, findings=source.notes)
-        if source.format == "dcp":
+        if source.format == "dcp":  # its own metadata has more to tell a planner
             self._recorded = recorded_by_dcp(path, self.trust_pickle)
         ids = self._recorded and self._recorded.storage_meta
-        ids = ids or meta.StorageMeta(save_id=save_id_of(source))
+        ids = ids or meta.StorageMeta(save_id=source.save_id)
         ids.checkpoint_id, ids.load_id = path, self.load_id
-        self._identity = f"{ids.save_id} {source.fingerprint}"
+        self._index_checksum = source.index_checksum
         metadata = meta.Metadata({}, planner_data={}, storage_meta=ids)
         metadata.version = VERSION
         root = dict(self._stored.root)
@@ -181,7 +181,7 @@ class Reader(Storage, StorageReader):
             glob.escape(name) + ("" if isinstance(self._entries[name], Opaque) else ".*")
             for name in self._records
         ]
-        ours = (os.fsdecode(self._needed_path()), self._identity, globs)
+        ours = (os.fsdecode(self._needed_path()), self._index_checksum, globs)
         return dataclasses.replace(plan, storage_data=ours)
 
     def _check(self, item: ReadItem, planner: Any) -> None:
@@ -221,8 +221,9 @@ class Reader(Storage, StorageReader):
         self.report.findings += self._stored.check(names, in_part)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """Each rank has opened its path by itself, as DCP has it."""
         said = [plan.storage_data for plan in plans if plan.storage_data]
-        if len({identity for path, identity, _ in said}) > len({path for path, _, _ in said}):
+        if len({(path, index) for path, index, _ in said}) > len({path for path, _, _ in said}):
             raise ReplacedError(f"{said[0][0]} was replaced while being read; try again")
         globs = sorted({pattern for _, _, patterns in said for pattern in patterns})
         return [dataclasses.replace(plan, storage_data=globs) for plan in plans]
@@ -255,12 +256,18 @@ class Reader(Storage, StorageReader):
         self.report.bytes += report.bytes
 
     def _read_items(self, wanted: list[ReadItem], planner: LoadPlanner) -> None:
+        """All ranks have opened the path by now, so if none finds it changed, they have one save.
+        That also vouches for what was read without `_source`: records, and DCP's own pickles."""
+        assert self._source
         try:
+            self._source.check_unchanged()
             for item in wanted:
                 if item.type != LoadItemType.BYTE_IO:
                     self._read_tensor(item, planner)
                 else:
                     self._read_value(item, planner)
+            if self._recorded and self.trust_pickle:
+                self._source.check_unchanged()
         except Error as error:
             raise type(error)(f"{error}. The state's tensors are partly overwritten") from error
 

@@ -8,9 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import filesystem
 from torch.futures import Future
 
-from .._abi import lib
-from .._calls import Path, decode
-from .._checkpoint import Source
+from .._calls import Path
 from .._errors import ArgumentError
 
 VERSION = getattr(filesystem, "CURRENT_DCP_VERSION", None)
@@ -66,8 +64,3 @@ def done(value: Any) -> "Future[Any]":
 
 def is_path_of(name: object, path: object) -> bool:
     return isinstance(path, tuple) and ".".join(map(str, path)) == name
-
-
-def save_id_of(source: Source) -> str | None:
-    save_id = lib.fsdp_checkpoint_describe(source).contents.save_id
-    return decode(save_id) if save_id else None

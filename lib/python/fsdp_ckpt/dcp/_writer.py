@@ -21,13 +21,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 from .._calls import Path
 from .._checkpoint import Source
 from .._errors import ArgumentError, Error, ExistsError, UnsupportedError
-from .._ranks import ALONE, DEFAULT_TIMEOUT, Session, session, team_of
+from .._ranks import ALONE, DEFAULT_TIMEOUT, Ranks, collective, group_of
 from .._report import Report, warn_about
 from .._save import Compression, Request, Saving, write
 from .._selection import Selection
 from .._torch import memory, tensors
 from .._tree import Box, Held
-from ._storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of, save_id_of
+from ._storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of
 from ._values import is_composite, unpack
 
 
@@ -188,14 +188,14 @@ class Writer(Storage, StorageWriter, BlockingAsyncStager):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> "Future[list[WriteResult]]":
         """The ranks write and commit here, together."""
         alone = dcp_variable("no_dist") or plan.storage_data == 1
-        team = team_of(ALONE if alone else dcp_variable("process_group", self.group), lane="dcp")
-        if plan.storage_data not in (None, team.size):
+        group = group_of(ALONE if alone else dcp_variable("process_group", self.group), tag="dcp")
+        if plan.storage_data not in (None, group.size):
             raise ArgumentError(
-                f"{plan.storage_data} ranks are saving, but the Writer's group has {team.size}; "
+                f"{plan.storage_data} ranks are saving, but the Writer's group has {group.size}; "
                 "give it their process group"
             )
         try:
-            with session(team, "dcp.save()", self.timeout, path=self.path) as ranks:
+            with collective(group, "dcp.save()", self.timeout, path=self.path) as ranks:
                 self.report = write(ranks, self._prepare(ranks, plan, planner))
         except ExistsError as error:
             raise ExistsError(f"Checkpoint already exists: {error}") from None
@@ -206,11 +206,11 @@ class Writer(Storage, StorageWriter, BlockingAsyncStager):
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         with contextlib.suppress(Error):  # it has been committed, and may be pruned by now
             source = Source(self._needed_path(), Selection(take_rank=0))
-            self.save_id = save_id_of(source)
+            self.save_id = source.save_id
             source.close()
         metadata.storage_meta, metadata.version = self.storage_meta(), VERSION
 
-    def _replicas(self, ranks: Session, plan: SavePlan, planner: Any) -> list[WriteItem]:
+    def _replicas(self, ranks: Ranks, plan: SavePlan, planner: Any) -> list[WriteItem]:
         """This rank's items that the planner gave to another, on the belief that they are equal.
 
         The library compares them, and writes once only those that are.
@@ -227,7 +227,7 @@ class Writer(Storage, StorageWriter, BlockingAsyncStager):
         dropped = set(unwritten.decision)
         return [item for key, item in taken.items() if key not in dropped]
 
-    def _prepare(self, ranks: Session, plan: SavePlan, planner: SavePlanner) -> Saving:
+    def _prepare(self, ranks: Ranks, plan: SavePlan, planner: SavePlanner) -> Saving:
         items = [*plan.items, *self._replicas(ranks, plan, planner)]
         with ranks.together(_lowest_rank_s) as step:
             request = Request(self._needed_path(), "sharded", self.compress, self.overwrite)
