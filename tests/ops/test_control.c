@@ -1,4 +1,4 @@
-/* Ranks that share a job report its progress, keep in touch, and stop together. */
+/* Ranks that divide a job report its progress, keep in touch, and stop together. */
 #include "checkpoint/checkpoint.h"
 #include "comm/rounds.h"
 #include "operations.h"

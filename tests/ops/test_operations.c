@@ -84,7 +84,7 @@ START_TEST(every_kind_of_input_serves)
         j.verb = RESHARD;
         j.write = (fsdp_write_options){.format = way ? "dcp" : "hdf5",
                                        .dtype = (size_t)_i % 2 == way ? FSDP_BFLOAT16 : 0};
-        j.other = scratch(way ? "team-dcp" : "team-hdf5");
+        j.other = scratch(way ? "ranks-dcp" : "ranks-hdf5");
         same_as_alone(2 + 3 * way, &j);
         assert_sound(1, &(job){DIFF, j.other, scratch(j.write.format)});
     }

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-import glob
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -33,6 +33,11 @@ def _union(names_by_rank: list[list[str]]) -> list[str]:
     return sorted({name for names in names_by_rank for name in names})
 
 
+def escape_glob(name: str) -> str:
+    """For the library's matcher, in which a backslash escapes even within brackets."""
+    return re.sub(r"[*?[\\]", r"[\\\g<0>]", name)
+
+
 def _with_fields(
     ranks: Ranks, path: Path, choose: Callable[[Globs], Selection], globs: list[str]
 ) -> list[str]:
@@ -42,7 +47,7 @@ def _with_fields(
     with contextlib.closing(Source(path, choose(globs + marks), True, ranks)) as source:
         names = [name for name, _ in leaves(source.read_tree(), StoredTensor)]
     records = (name.removesuffix(CLASS) for name in names if name.endswith(f".{CLASS}"))
-    return globs + [f"{glob.escape(prefix)}*" for prefix in records]
+    return globs + [f"{escape_glob(prefix)}*" for prefix in records]
 
 
 @contextlib.contextmanager

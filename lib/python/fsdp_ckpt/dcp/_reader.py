@@ -1,7 +1,6 @@
 """A StorageReader for every format."""
 
 import dataclasses
-import glob
 import operator
 import os
 import uuid
@@ -20,7 +19,7 @@ from torch.futures import Future
 from .._calls import Path
 from .._checkpoint import Source, StoredTensor
 from .._errors import Error, MismatchError, ReplacedError, UnsupportedError
-from .._load import load
+from .._load import escape_glob, load
 from .._ranks import ALONE, group_of
 from .._records import is_record
 from .._report import Finding, Report, warn_about
@@ -178,7 +177,7 @@ class Reader(Storage, StorageReader):
             self._check(item, planner)
         self._check_copies(plan.items)
         globs = [
-            glob.escape(name) + ("" if isinstance(self._entries[name], Opaque) else ".*")
+            escape_glob(name) + ("" if isinstance(self._entries[name], Opaque) else ".*")
             for name in self._records
         ]
         ours = (os.fsdecode(self._needed_path()), self._index_checksum, globs)
