@@ -13,7 +13,7 @@ typedef struct {
     size_t piece;
 } piece_ref;
 
-/* One rank's pieces, and how far they have come. Each is padded to a multiple of FSDP_SHARE_UNIT.
+/* One rank's pieces, and how far they have come. Each is padded to a multiple of FSDP_SLOT_UNIT.
  */
 typedef struct {
     fsdp_buf pieces;
@@ -36,7 +36,7 @@ typedef struct {
 
 static uint64_t padded(uint64_t size)
 {
-    return fsdp_ceil_div(size, FSDP_SHARE_UNIT) * FSDP_SHARE_UNIT;
+    return fsdp_ceil_div(size, FSDP_SLOT_UNIT) * FSDP_SLOT_UNIT;
 }
 
 static uint64_t bytes_of(const piece_ref *c)
@@ -160,7 +160,7 @@ static size_t plan_turn(gathering *g)
     size_t stride = 0;
 
     for (size_t rank = 0; rank < g->group->size; rank++) {
-        g->sizes[rank] = fsdp_min(g->queues[rank].left, g->fabric->share);
+        g->sizes[rank] = fsdp_min(g->queues[rank].left, g->fabric->slot_size);
         stride = fsdp_max(stride, g->sizes[rank]);
     }
     return stride;

@@ -6,9 +6,7 @@ import torch
 
 from .._abi import lib
 from .._calls import Handle, call
-from .._dtypes import dtype_named as dtype_named
-from .._dtypes import fits as fits
-from .._dtypes import name_of as name_of
+from .._dtypes import dtype_named, name_of
 from .._errors import UnsupportedError
 from .._report import warn
 from .._tree import Shape

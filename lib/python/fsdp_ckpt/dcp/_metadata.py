@@ -10,10 +10,10 @@ from torch.distributed.checkpoint import metadata as meta
 
 from .._calls import Path
 from .._checkpoint import StoredTensor
+from .._dtypes import dtype_named
 from .._pickles import _Maker, _Unpickler
 from .._records import is_record
 from .._stored import unwrap
-from .._torch import memory
 from .._tree import Opaque, items
 
 
@@ -39,7 +39,7 @@ def metadata_of(node: Any) -> meta.TensorStorageMetadata | meta.BytesStorageMeta
         return meta.BytesStorageMetadata()
     size = torch.Size(node.shape)
     whole = meta.ChunkStorageMetadata(torch.Size([0] * node.ndim), size)
-    properties = meta.TensorProperties(memory.dtype_named(node.dtype))
+    properties = meta.TensorProperties(dtype_named(node.dtype))
     return meta.TensorStorageMetadata(properties, size, [whole])
 
 

@@ -18,6 +18,7 @@ from torch.futures import Future
 
 from .._calls import Path
 from .._checkpoint import Source, StoredTensor
+from .._dtypes import dtype_named, fits, name_of
 from .._errors import Error, MismatchError, ReplacedError, UnsupportedError
 from .._load import escape_glob, load
 from .._ranks import ALONE, group_of
@@ -25,7 +26,6 @@ from .._records import is_record
 from .._report import Finding, Report, warn_about
 from .._selection import Selection
 from .._stored import ABSENT, Elsewhere, Stored, unwrap
-from .._torch import memory
 from .._torch.tensors import inner_names, local_of
 from .._tree import Opaque, items, join, leaves
 from ._metadata import flattened, metadata_of, recorded_by_dcp
@@ -57,7 +57,7 @@ def _skipped(node: Any, name: str) -> list[Finding]:
 
 
 def _read_box(stored: StoredTensor, item: ReadItem, target: torch.Tensor) -> int:
-    name, dtype = item.storage_index.fqn, memory.dtype_named(stored.dtype)
+    name, dtype = item.storage_index.fqn, dtype_named(stored.dtype)
     if target.shape != item.lengths:
         raise MismatchError(f"the planner gave '{name}' room of another shape than it asks for")
     is_direct = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
@@ -66,10 +66,8 @@ def _read_box(stored: StoredTensor, item: ReadItem, target: torch.Tensor) -> int
     if box.numel():
         stored._read_into(box.data_ptr(), item.storage_offsets, item.lengths)
     if not is_direct:
-        if not memory.fits(box, target.dtype):
-            raise MismatchError(
-                f"'{name}' has a value that {memory.name_of(target.dtype)} cannot hold"
-            )
+        if not fits(box, target.dtype):
+            raise MismatchError(f"'{name}' has a value that {name_of(target.dtype)} cannot hold")
         target.copy_(box)
     return int(box.nbytes)
 
@@ -196,7 +194,7 @@ class Reader(Storage, StorageReader):
             and not self.cast
             and getattr(own, "dtype", None) != metadata_of(stored).properties.dtype
         ):
-            ours = memory.name_of(planner.resolve_tensor(item).dtype)
+            ours = name_of(planner.resolve_tensor(item).dtype)
             if ours != stored.dtype:
                 raise MismatchError(
                     f"'{name}' is {stored.dtype} in the checkpoint, but {ours} in the state; to "

@@ -20,12 +20,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from .._calls import Path
 from .._checkpoint import Source
+from .._dtypes import name_of
 from .._errors import ArgumentError, Error, ExistsError, UnsupportedError
 from .._ranks import ALONE, DEFAULT_TIMEOUT, Ranks, collective, group_of
 from .._report import Report, warn_about
 from .._save import Compression, Request, Saving, write
 from .._selection import Selection
-from .._torch import memory, tensors
+from .._torch import tensors
 from .._tree import Box, Held
 from ._storage import PLANNER_DATA, VERSION, Storage, dcp_variable, done, is_path_of
 from ._values import is_composite, unpack
@@ -73,7 +74,7 @@ def _resolve(items: list[WriteItem], planner: SavePlanner, state: dict[str, Any]
         if item.tensor_data is None:
             entries[name] = unpack(data, name)
             continue
-        held = Held(None, memory.name_of(data.dtype), tuple(item.tensor_data.size), [])
+        held = Held(None, name_of(data.dtype), tuple(item.tensor_data.size), [])
         held.whole = item.type == WriteItemType.TENSOR
         box = Box(tensors.plain(data, name), tuple(item.tensor_data.chunk.offsets))
         entries.setdefault(name, held).parts.append(box)
