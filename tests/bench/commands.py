@@ -39,7 +39,7 @@ def copy(source, to):
 
 def conversions(place, runs, is_disk):
     out, dcp = place / "out", place / "dcp"
-    rivals = {
+    baselines = {
         "cp + sync": lambda: copy(dcp, out / "copy"),
         "dcp_to_torch_save": lambda: command(sys.executable, "-c", TO_TORCH, dcp, out / "a.pt"),
         "merge DCP to safetensors": lambda: ours("merge", dcp, out / "a.safetensors"),
@@ -48,7 +48,7 @@ def conversions(place, runs, is_disk):
             "reshard", place / "columns", out / "a", "--world-size", 4
         ),
     }
-    results = in_turn(rivals, runs, lambda: emptied(out))
+    results = in_turn(baselines, runs, lambda: emptied(out))
     target = 1.0 if is_disk else 1.25
     show(results, "cp + sync")
     show(results, "dcp_to_torch_save", "cp + sync")
@@ -75,7 +75,7 @@ def checks(place, runs):
     show(results, "diff of rows and columns", "cat of both", 1.5)
 
 
-def glances(place, runs):
+def metadata_only(place, runs):
     rows, importing = place / "rows", "import torch.distributed.checkpoint"
     results = in_turn(
         {

@@ -1,4 +1,4 @@
-"""The benchmark. Rivals take turns in one run, with inputs in the page cache and syncs left on."""
+"""The benchmark. Jobs and baselines take turns, with inputs in the page cache and syncs on."""
 
 import argparse
 import os
@@ -44,7 +44,7 @@ def compare(place, is_disk, parts, runs):
         commands.conversions(place, runs, is_disk)
         commands.checks(place, runs)
         if is_disk:
-            commands.glances(place, runs)
+            commands.metadata_only(place, runs)
     if "trainer" in parts:
         heading(f"Two ranks, on {where}; the loads are of four shards")
 

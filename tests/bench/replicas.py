@@ -85,12 +85,12 @@ def measure(place, mib, runs):
             "lazy, until staged": partial(in_background, live, True, True),
         }
 
-    rivals = {
-        f"{layout} {name}": rival
+    baselines = {
+        f"{layout} {name}": baseline
         for layout in LAYOUTS
-        for name, rival in rivals_for(state(layout, mib)).items()
+        for name, baseline in rivals_for(state(layout, mib)).items()
     }
-    results = in_turn(rivals, runs, lambda: clear(out))
+    results = in_turn(baselines, runs, lambda: clear(out))
     for layout in LAYOUTS if dist.get_rank() == 0 else ():
         for name in ("save", "stall", "lazy stall", "lazy, until staged"):
             stock = "dcp.save" if name == "save" else "dcp.async_save"

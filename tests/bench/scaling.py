@@ -65,10 +65,10 @@ def jobs(place, size, shapes, world_size):
 
 def grow(place, runs, cases):
     """Each case is (its name, how many times the first it is, shapes, a world size)."""
-    rivals = {}
+    baselines = {}
     for size, _, shapes, world_size in cases:
-        rivals |= jobs(place, size, shapes, world_size)
-    results = in_turn(rivals, runs)
+        baselines |= jobs(place, size, shapes, world_size)
+    results = in_turn(baselines, runs)
     for job in ("reshard", "inspect", "verify", "merge"):
         first = f"{job}, {cases[0][0]}"
         show(results, first)
@@ -92,12 +92,12 @@ def saves(place, runs):
         state = {name: np.zeros(shape, "f4") for name, shape in tiny(count).items()}
         return lambda: timed(fsdp_ckpt.save, place / f"saved {count}", state, overwrite=True)
 
-    rivals = {}
+    baselines = {}
     for count in (20_000, 200_000):
-        rivals[f"save, {count} tensors"] = save(count)
-        rivals[f"open, {count} tensors"] = partial(time_to_open, place / f"saved {count}")
-        rivals[f"read one of {count}"] = partial(time_to_read_one, place / f"saved {count}")
-    results = in_turn(rivals, runs)
+        baselines[f"save, {count} tensors"] = save(count)
+        baselines[f"open, {count} tensors"] = partial(time_to_open, place / f"saved {count}")
+        baselines[f"read one of {count}"] = partial(time_to_read_one, place / f"saved {count}")
+    results = in_turn(baselines, runs)
     for job in ("save, {} tensors", "open, {} tensors", "read one of {}"):
         show(results, job.format(20_000))
         show(results, job.format(200_000), job.format(20_000), 12)

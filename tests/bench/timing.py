@@ -1,4 +1,4 @@
-"""Timing rivals in turn, and printing how they compare."""
+"""Timing baselines in turn, and printing how they compare."""
 
 import os
 import statistics
@@ -33,14 +33,14 @@ def command(*words):
         return seconds, int(peak.read()) / 1024
 
 
-def in_turn(rivals, runs, between=lambda: None):
-    """Calls each rival, which returns seconds or what command() does, `runs` times round."""
-    results = {name: Result() for name in rivals}
+def in_turn(baselines, runs, between=lambda: None):
+    """Calls each baseline, which returns seconds or what command() does, `runs` times round."""
+    results = {name: Result() for name in baselines}
     for _ in range(runs):
-        for name, rival in rivals.items():
+        for name, baseline in baselines.items():
             between()
             os.sync()
-            outcome = rival()
+            outcome = baseline()
             seconds, peak = outcome if isinstance(outcome, tuple) else (outcome, None)
             results[name].seconds.append(seconds)
             if peak:

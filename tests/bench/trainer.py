@@ -64,14 +64,14 @@ def saves(state, place, runs, is_disk):
     """Apart from the loads, so that each follows the removal of as many bytes, which can keep a
     disk busy."""
     out = place / "out"
-    rivals = {
+    baselines = {
         "bare writes + fsync": lambda: together(write_bare, out, state)[0],
         "dcp.save": lambda: together(dcp.save, state, checkpoint_id=out)[0],
         "fsdp_ckpt.save": lambda: together(fsdp_ckpt.save, out, state)[0],
     }
     if is_disk:
-        rivals["direct writes"] = lambda: together(write_direct, out, state)[0]
-    results = in_turn(rivals, runs, lambda: clear(out))
+        baselines["direct writes"] = lambda: together(write_direct, out, state)[0]
+    results = in_turn(baselines, runs, lambda: clear(out))
     if dist.get_rank() == 0:
         show(results, "dcp.save")
         if is_disk:
@@ -81,12 +81,12 @@ def saves(state, place, runs, is_disk):
 
 
 def loads(state, place, runs):
-    rivals = {
+    baselines = {
         "dcp.load": lambda: together(dcp.load, state, checkpoint_id=place / "dcp")[0],
         "fsdp_ckpt.load": lambda: together(fsdp_ckpt.load, place / "rows", state)[0],
         "fsdp_ckpt.load of DCP": lambda: together(fsdp_ckpt.load, place / "dcp", state)[0],
     }
-    results = in_turn(rivals, runs)
+    results = in_turn(baselines, runs)
     if dist.get_rank() == 0:
         show(results, "dcp.load")
         show(results, "fsdp_ckpt.load", "dcp.load", 1 / 2)
@@ -108,15 +108,15 @@ def stalls(state, place, runs):
         clear(out)
         return stall(fsdp_ckpt.async_save, out, live, lazy=lazy)
 
-    rivals = {
+    baselines = {
         "dcp.async_save": lambda: stall(
             dcp.async_save, state, checkpoint_id=out, process_group=group
         ),
         "async_save": lambda: repeated(False),
         "async_save, lazy": lambda: repeated(True),
     }
-    rivals["dcp.async_save"]()
-    results = in_turn(rivals, runs, lambda: clear(out))
+    baselines["dcp.async_save"]()
+    results = in_turn(baselines, runs, lambda: clear(out))
     if dist.get_rank() == 0:
         show(results, "dcp.async_save")
         show(results, "async_save", "dcp.async_save", 0.7)
