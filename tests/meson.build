@@ -31,7 +31,9 @@ foreach name : [
   'tensor/test_box',
   'tensor/test_cast',
   'util/test_crc',
+  'util/test_json',
   'storage/test_files',
+  'comm/test_rounds',
   'copy/test_budget',
   'checkpoint/test_commit',
   'checkpoint/test_damage',
@@ -40,7 +42,6 @@ foreach name : [
   'ops/test_control',
   'formats/test_inputs',
   'formats/test_pickle',
-  'formats/test_tokens',
   'state/test_copies',
   'state/test_load',
   'model/test_model',
@@ -50,9 +51,26 @@ foreach name : [
   program = executable(
     name.split('/')[1],
     [name + '.c', 'support/main.c'],
-    dependencies: [support, internals_dep],
+    dependencies: [support, internals_dep, jansson],
   )
   test(name, program, timeout: 600, priority: name == 'state/test_ranks' ? 1 : 0) # it sleeps long
+endforeach
+
+test(
+  'ops/test_bytes_read',
+  executable('test_bytes_read', 'ops/test_bytes_read.c', dependencies: [support, internals_dep]),
+  timeout: 600,
+)
+
+# These have a driver for "mem://", in place of the library's empty list of drivers for URLs.
+foreach name : ['test_drivers', 'test_requests']
+  program = executable(
+    name,
+    'storage/@0@.c'.format(name),
+    files('faults/group.c', 'faults/jobs.c', 'storage/both.c', 'storage/bucket.c', 'support/main.c'),
+    dependencies: [support, internals_dep],
+  )
+  test('storage/' + name, program, timeout: 600)
 endforeach
 
 # Each runs at these world sizes. A negative one is run under MPI_THREAD_MULTIPLE. The sanitizers,

@@ -63,6 +63,9 @@ const char *fsdp_guess_foreign(const fsdp_probe *probe)
 {
     const char *guess = find_sign(trainers, FSDP_COUNT_OF(trainers), probe);
 
+    if (fsdp_ends_with(probe->path, ".distcp") &&
+        !begins(probe->contents.data, probe->contents.size, POINTER_MAGIC))
+        return guess; /* a zip, but one that belongs to its directory */
     for (size_t i = 0; !probe->is_directory && i < FSDP_COUNT_OF(files); i++)
         if (begins(probe->contents.data, probe->contents.size, files[i].magic))
             return files[i].guess;

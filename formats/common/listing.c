@@ -2,45 +2,27 @@
 
 #include "formats/common/foreign.h"
 #include "formats/common/source/storages.h"
-#include "util/crc.h"
 
 #include <string.h>
-
-#define TAIL_SIZE FSDP_KIB
-
-/* The end of a zip has checksums of its contents; that of other files has data. */
-fsdp_status fsdp_listing_stamp(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err)
-{
-    char tail[TAIL_SIZE];
-    uint64_t file_size = 0;
-    fsdp_status st = fsdp_files_size(&file_size, files, file, err);
-    size_t size = fsdp_min(file_size, sizeof tail);
-
-    *out = 0;
-    if (st == FSDP_ERR_DAMAGED)
-        return FSDP_OK;
-    if (st == FSDP_OK)
-        st = fsdp_files_read(files, file, file_size - size, size, tail, err);
-    if (st != FSDP_OK)
-        return fsdp_files_blame(files, file, st, err);
-    *out = fsdp_crc64(file_size, tail, size);
-    return size == file_size ? fsdp_refuse_pointer(fsdp_files_path(files, file), tail, size, err)
-                             : FSDP_OK;
-}
 
 fsdp_status fsdp_listing_add(fsdp_buf *index, const char *path, const char *name, fsdp_error *err)
 {
     fsdp_files *files = NULL;
-    uint64_t stamp = 0;
+    fsdp_buf small = {0};
+    uint64_t sample = 0;
     fsdp_status st = fsdp_files_new(&files, false, err);
 
     if (st == FSDP_OK)
         st = fsdp_files_add(files, *name ? path : NULL, *name ? name : path, err);
     if (st == FSDP_OK)
-        st = fsdp_listing_stamp(&stamp, files, 0, err);
+        st = fsdp_files_blame(files, 0, fsdp_files_sample(&sample, files, 0, err), err);
+    if (st == FSDP_OK &&
+        fsdp_storage_read(&small, fsdp_files_path(files, 0), FSDP_KIB, NULL) == FSDP_OK)
+        st = fsdp_refuse_pointer(fsdp_files_path(files, 0), small.data, small.size, err);
+    fsdp_buf_free(&small);
     fsdp_files_free(files);
     fsdp_buf_sized(index, name, strlen(name) + 1);
-    fsdp_buf_u64(index, stamp);
+    fsdp_buf_u64(index, sample);
     return st == FSDP_OK ? fsdp_buf_check(index, err) : st;
 }
 
@@ -54,7 +36,7 @@ bool fsdp_listing_next(fsdp_listed_file *out, fsdp_cursor *index)
     size_t size = 0;
 
     out->name = fsdp_take_sized(&size, index);
-    out->stamp = fsdp_take_u64(index);
+    out->sample = fsdp_take_u64(index);
     return !index->failed && size > 0 && out->name[size - 1] == '\0';
 }
 
@@ -62,12 +44,13 @@ fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_list
                               fsdp_error *err)
 {
     fsdp_status st = fsdp_storages_add_file(file, source, listed->name, err);
-    uint64_t stamp = 0;
+    uint64_t sample = 0;
 
     if (st == FSDP_OK)
-        st = fsdp_listing_stamp(&stamp, source->files, *file, err);
-    if (st == FSDP_OK && stamp != listed->stamp)
-        return fsdp_fail(err, FSDP_ERR_REPLACED, "%s was replaced while being read; try again",
+        st = fsdp_files_blame(source->files, *file,
+                              fsdp_files_sample(&sample, source->files, *file, err), err);
+    if (st == FSDP_OK && sample != listed->sample)
+        return fsdp_fail(err, FSDP_ERR_REPLACED, "%s " FSDP_WAS_REPLACED,
                          fsdp_files_path(source->files, *file));
     return st;
 }

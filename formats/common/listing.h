@@ -1,6 +1,6 @@
 /* An index that is a list of files, for formats that keep their metadata in their data files.
- * Each file has a stamp, taken from its size and last bytes, so that ranks which open the files
- * later can tell that they have the same ones. */
+ * Each has its fsdp_files_sample(), so that ranks which open the files later, on other hosts, can
+ * tell that they have the same ones. */
 #ifndef FSDP_FORMATS_COMMON_LISTING_H
 #define FSDP_FORMATS_COMMON_LISTING_H
 
@@ -8,11 +8,8 @@
 
 typedef struct fsdp_listed_file {
     const char *name; /* "" for an input that is one file */
-    uint64_t stamp;
+    uint64_t sample;
 } fsdp_listed_file;
-
-/* fsdp_files_sample(), with the file named in an error. A Git LFS pointer is refused. */
-fsdp_status fsdp_listing_stamp(uint64_t *out, fsdp_files *files, size_t file, fsdp_error *err);
 
 /* A file that is absent is listed too; reading it will say so. */
 fsdp_status fsdp_listing_add(fsdp_buf *index, const char *path, const char *name, fsdp_error *err);
@@ -23,7 +20,7 @@ fsdp_status fsdp_listing_of_one(fsdp_buf *out, const fsdp_probe *probe, fsdp_err
 /* False at the end. */
 bool fsdp_listing_next(fsdp_listed_file *out, fsdp_cursor *index);
 
-/* Adds the file to a source that has storages. Another stamp is FSDP_ERR_REPLACED. */
+/* Adds the file to a source that has storages. Another sample is FSDP_ERR_REPLACED. */
 fsdp_status fsdp_listing_open(size_t *file, fsdp_source *source, const fsdp_listed_file *listed,
                               fsdp_error *err);
 

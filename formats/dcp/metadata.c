@@ -158,7 +158,7 @@ static fsdp_status index_names(fsdp_interner *names, const fsdp_py *entries, fsd
     return st;
 }
 
-/* `paths` has the order of the trainer's dict, which `entries` loses when DCP shares out the
+/* `paths` has the order of the trainer's dict, which `entries` loses when DCP divides up the
  * replicated items. So those with a path go first, in that order, and any others after. */
 static fsdp_status add_entries(reader *r, const fsdp_py *entries, const fsdp_py *paths,
                                fsdp_error *err)

@@ -60,8 +60,8 @@ static fsdp_status read_path(char *out, const fsdp_py *info, fsdp_error *err)
 }
 
 /* `paths` becomes a sorted array of the strings in `seen`. */
-static fsdp_status collect_paths(fsdp_buf *paths, fsdp_interner *seen, const fsdp_py *data,
-                                 fsdp_error *err)
+static fsdp_status list_paths(fsdp_buf *paths, fsdp_interner *seen, const fsdp_py *data,
+                              fsdp_error *err)
 {
     fsdp_status st = FSDP_OK;
     char path[PATH_MAX];
@@ -83,7 +83,7 @@ static fsdp_status number_files(fsdp_interner *numbers, fsdp_source *source, con
     int directory_size = (int)(fsdp_path_base(name) - name);
     fsdp_buf list = {0}, relative = {0};
     fsdp_interner seen = {0};
-    fsdp_status st = collect_paths(&list, &seen, data, err);
+    fsdp_status st = list_paths(&list, &seen, data, err);
     const char **paths = (const char **)list.data;
 
     for (size_t i = 0, number; st == FSDP_OK && i < list.size / sizeof *paths; i++) {

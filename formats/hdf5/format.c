@@ -121,7 +121,7 @@ static fsdp_status read_heap(fsdp_buf *out, void *context, const fsdp_h5_heap_pl
 }
 
 /* `header` is NULL for a directory. */
-static fsdp_status open_manifest(fsdp_source *source, const fsdp_token *json,
+static fsdp_status open_manifest(fsdp_source *source, const fsdp_json *json,
                                  const fsdp_h5_header *header, fsdp_error *err)
 {
     fsdp_h5_reader *r = source->state;
@@ -138,7 +138,7 @@ static fsdp_status open_manifest(fsdp_source *source, const fsdp_token *json,
     if (header)
         r->manifest.records[0] = header->record;
     catalog->save_id = r->save_id.text;
-    if (fsdp_token_count(fsdp_token_member(json, "features")) > 0)
+    if (fsdp_json_count(fsdp_json_member(json, "features")) > 0)
         r->compression = FSDP_COMPRESS_ZSTD;
     tree.tensors = r->manifest.tensors;
     tree.tensor_count = r->manifest.tensor_count;
@@ -148,7 +148,7 @@ static fsdp_status open_manifest(fsdp_source *source, const fsdp_token *json,
         tree.heap_size = UINT64_MAX;
     st = fsdp_h5_shards_init(source, err);
     return st == FSDP_OK
-               ? fsdp_h5_tree_from_json(&catalog->root, &tree, fsdp_token_member(json, "tree"), err)
+               ? fsdp_h5_tree_from_json(&catalog->root, &tree, fsdp_json_member(json, "tree"), err)
                : st;
 }
 
@@ -158,7 +158,7 @@ static fsdp_status open_damaged(fsdp_source *source, fsdp_cursor text, const fsd
                                 fsdp_error *err)
 {
     fsdp_h5_reader *r = source->state;
-    fsdp_tokens json;
+    fsdp_json_document json;
     fsdp_error cause;
     fsdp_status st = fsdp_envelope_parse_unchecked(&json, &r->save_id, text.at, text.left, &cause);
 
@@ -166,8 +166,8 @@ static fsdp_status open_damaged(fsdp_source *source, fsdp_cursor text, const fsd
     if (st == FSDP_OK)
         st = open_manifest(source, json.root, header, &cause);
     if (st == FSDP_OK)
-        st = fsdp_h5_confirm_catalog(source, fsdp_token_member(json.root, "fingerprint"), &cause);
-    fsdp_tokens_free(&json);
+        st = fsdp_h5_confirm_catalog(source, fsdp_json_member(json.root, "fingerprint"), &cause);
+    fsdp_json_free(&json);
     if (st == FSDP_ERR_MEMORY)
         return fsdp_error_pass(err, &cause);
     if (!source->salvages)
@@ -182,7 +182,7 @@ static fsdp_status open_text(fsdp_source *source, fsdp_cursor text, const fsdp_h
                              fsdp_error *err)
 {
     fsdp_h5_reader *r = source->state;
-    fsdp_tokens json;
+    fsdp_json_document json;
     fsdp_status st;
 
     if (fsdp_envelope_id(&r->save_id, text.at, text.left, err) != FSDP_OK)
@@ -190,7 +190,7 @@ static fsdp_status open_text(fsdp_source *source, fsdp_cursor text, const fsdp_h
     st = fsdp_envelope_parse_unchecked(&json, &r->save_id, text.at, text.left, err);
     if (st == FSDP_OK)
         st = open_manifest(source, json.root, header, err);
-    fsdp_tokens_free(&json);
+    fsdp_json_free(&json);
     return st;
 }
 

@@ -109,21 +109,21 @@ fsdp_status fsdp_hf_find_assets(fsdp_hf_assets *assets, const fsdp_target *targe
 {
     fsdp_status st = FSDP_OK;
 
-    if (target->assets)
-        assets->directory = fsdp_path_of(target->assets);
-    if (target->assets || look_around(&assets->directory, target->source_path))
+    if (target->options->assets)
+        assets->directory = fsdp_path_of(target->options->assets);
+    if (target->options->assets || look_around(&assets->directory, target->source_path))
         st = list_assets(assets, target->report, err);
-    if (st == FSDP_OK && target->assets && assets->names.size == 0)
+    if (st == FSDP_OK && target->options->assets && assets->names.size == 0)
         return fsdp_fail(err, FSDP_ERR_NOT_FOUND,
                          "%s has no " CONFIG " and no tokenizer files; give the directory that "
                          "save_pretrained wrote them to",
-                         target->assets);
+                         target->options->assets);
     if (st == FSDP_OK && (assets->names.size == 0 || !has_file(assets->directory.text, CONFIG)))
         fsdp_report_remark(target->report,
                            "found no " CONFIG " %s %s, and from_pretrained needs one; copy it to "
                            "the output, or give its directory with --assets",
-                           target->assets ? "in" : "beside",
-                           target->assets ? target->assets : target->source_path);
+                           target->options->assets ? "in" : "beside",
+                           target->options->assets ? target->options->assets : target->source_path);
     return st;
 }
 
@@ -203,8 +203,8 @@ static fsdp_dtype main_dtype(const fsdp_catalog *catalog)
 static fsdp_status copy_config(fsdp_files *files, size_t file, const char *path,
                                const fsdp_target *target, fsdp_error *err)
 {
-    bool follows = fsdp_dtype_size(target->cast) > 1; /* no model computes in float8 */
-    fsdp_dtype dtype = follows ? target->cast : main_dtype(target->catalog);
+    bool follows = fsdp_dtype_size(target->options->dtype) > 1; /* no model computes in float8 */
+    fsdp_dtype dtype = follows ? target->options->dtype : main_dtype(target->catalog);
     fsdp_buf old = {0}, new = {0};
     fsdp_status st = fsdp_storage_read(&old, path, MAX_CONFIG_SIZE, err);
     bool differs = false;

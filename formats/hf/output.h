@@ -38,7 +38,4 @@ fsdp_status fsdp_hf_publish_parts(fsdp_hf_output *output, const fsdp_files *file
 /* After step 4, or a failure anywhere. */
 void fsdp_hf_output_end(fsdp_hf_output *output);
 
-#define fsdp_hf_stage fsdp_hf_add_part
-#define fsdp_hf_reveal fsdp_hf_publish_parts
-
 #endif

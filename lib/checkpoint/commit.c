@@ -199,8 +199,10 @@ static fsdp_status take_place(fsdp_commit *commit, fsdp_error *err)
     if (st != FSDP_OK || !commit->scheme)
         return st;
     st = fsdp_file_open(&commit->marker, NULL, temporary, FSDP_TO_CREATE, err);
-    if (st != FSDP_OK)
+    if (st != FSDP_OK) {
         fsdp_error_prefix(err, "%s", temporary);
+        fsdp_storage_fence(temporary, NULL);
+    }
     return st;
 }
 

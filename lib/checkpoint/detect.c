@@ -63,14 +63,6 @@ static const char *list_formats(fsdp_buf *out, bool writers, bool shards)
     return fsdp_buf_string(out);
 }
 
-bool fsdp_is_part_name(const char *name)
-{
-    for (const fsdp_format *const *format = fsdp_formats; *format; format++)
-        if (fsdp_path_ends_in(name, (*format)->part_endings))
-            return true;
-    return false;
-}
-
 static fsdp_status explain(const fsdp_probe *probe, fsdp_error *err)
 {
     fsdp_path directory = fsdp_path_above(probe->path);
@@ -78,7 +70,7 @@ static fsdp_status explain(const fsdp_probe *probe, fsdp_error *err)
     const char *guess = fsdp_guess_foreign(probe);
     fsdp_buf known = {0};
 
-    if (around && (!guess || fsdp_is_part_name(probe->path)))
+    if (around && !guess)
         fsdp_error_set(
             err, FSDP_ERR_UNSUPPORTED,
             "%s is not a checkpoint by itself; if it is a shard or another part of the %s "

@@ -16,9 +16,6 @@ const fsdp_format *fsdp_format_named(const char *name);
 /* The format that an output gets if none is named: for one file, by its ending, or NULL. */
 const fsdp_format *fsdp_default_writer(const char *path, bool shards);
 
-/* Whether the name ends as a file does that is part of some format's directory. */
-bool fsdp_is_part_name(const char *name);
-
 /* Refuses the options that this writer has no use for. */
 fsdp_status fsdp_check_format_options(const fsdp_format *format, const fsdp_write_options *options,
                                       fsdp_error *err);

@@ -91,30 +91,26 @@ static fsdp_status check_damage_record(const fsdp_found *found, const contents *
     return st;
 }
 
-static bool is_owners_marker(const char *name)
-{
-    for (const fsdp_format *const *format = fsdp_formats; *format; format++)
-        if ((*format)->owns_directory && strcmp(name, (*format)->scheme->marker) == 0)
-            return true;
-    return false;
-}
-
 static void note_file(fsdp_found *found, contents *seen, const char *name,
                       const fsdp_file_info *info)
 {
     const fsdp_scheme *native = FSDP_NATIVE->scheme;
     fsdp_save_id id;
     bool is_data = native->is_data_file(&id, name), is_marker = strcmp(name, native->marker) == 0;
+    bool is_part = is_data || is_marker;
 
     found->saved.bytes += info->size;
     found->is_half_pruned |=
         fsdp_save_id_parse(&id, name, native->marker_prefix, FSDP_PRUNED_ENDING);
-    if (is_marker || (found->commit.type == FSDP_NO_FILE && is_owners_marker(name)))
-        found->commit = *info;
+    for (const fsdp_format *const *format = fsdp_formats; *format; format++) {
+        is_part |= fsdp_path_ends_in(name, (*format)->part_endings);
+        if ((*format)->owns_directory && strcmp(name, (*format)->scheme->marker) == 0 &&
+            (is_marker || found->commit.type == FSDP_NO_FILE))
+            found->commit = *info;
+    }
     seen->has_data |= is_data;
     seen->has_uncommitted_marker |= fsdp_is_uncommitted_marker(&id, name, native->marker_prefix);
-    if ((is_data || is_marker || fsdp_is_part_name(name)) &&
-        info->changed_ns > seen->last_change_ns)
+    if (is_part && info->changed_ns > seen->last_change_ns)
         seen->last_change_ns = info->changed_ns;
     /* A directory with no time of its own has that of its newest file. */
     if (found->info.changed_ns == 0 && info->modified_ns > found->info.modified_ns)

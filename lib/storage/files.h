@@ -6,7 +6,9 @@
 #ifndef FSDP_STORAGE_FILES_H
 #define FSDP_STORAGE_FILES_H
 
-#include "storage/os.h"
+#include "storage/storage.h"
+
+#include <sys/stat.h> /* until tests/ops/test_control.c includes it itself */
 
 typedef struct fsdp_files fsdp_files;
 

@@ -1,15 +1,15 @@
 # The library's own objects, linked so that these calls to libc go to system.c.
 wrap_arguments = []
 foreach name : [
-  'access', 'close', 'fsync', 'link', 'lstat64', 'mkdir', 'open64', 'opendir', 'pread64',
-  'pwrite64', 'rename', 'renameat2', 'rmdir', 'stat64', 'unlink',
+  'close', 'fstat64', 'fsync', 'link', 'lstat64', 'mkdir', 'open64', 'opendir', 'pread64',
+  'pwrite64', 'readdir64', 'rename', 'renameat2', 'rmdir', 'stat64', 'unlink',
   'calloc', 'free', 'malloc', 'realloc', 'strdup',
   'getentropy', 'pthread_create',
 ]
   wrap_arguments += '-Wl,--wrap=' + name
 endforeach
 
-system = shared_library('faulty-system', 'system.c', dependencies: [jansson, threads])
+system = shared_library('faulty-system', 'system.c', dependencies: threads)
 wrapped = shared_library(
   'fsdp-wrapped',
   objects: internals.extract_all_objects(recursive: false),

@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <jansson.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -157,6 +156,11 @@ DIR *__wrap_opendir(const char *path)
     return fails(CALL_LIST, path) ? NULL : opendir(path);
 }
 
+struct dirent *__wrap_readdir64(DIR *directory)
+{
+    return fails(CALL_LIST, NULL) ? NULL : readdir(directory);
+}
+
 int __wrap_stat64(const char *path, struct stat *info)
 {
     return fails(CALL_STAT, path) ? -1 : stat(path, info);
@@ -167,9 +171,9 @@ int __wrap_lstat64(const char *path, struct stat *info)
     return fails(CALL_STAT, path) ? -1 : lstat(path, info);
 }
 
-int __wrap_access(const char *path, int mode)
+int __wrap_fstat64(int fd, struct stat *info)
 {
-    return fails(CALL_STAT, path) ? -1 : access(path, mode);
+    return consult(CALL_STAT, NULL, NULL, fd).error ? -1 : fstat(fd, info);
 }
 
 int __wrap_getentropy(void *data, size_t size)
@@ -265,16 +269,6 @@ void __wrap_free(void *block)
 {
     forget(block);
     free(block);
-}
-
-static void *allocate_for_jansson(size_t size)
-{
-    return remember(malloc(size));
-}
-
-__attribute__((constructor)) static void watch_jansson(void)
-{
-    json_set_alloc_funcs(allocate_for_jansson, __wrap_free);
 }
 
 size_t count_resources(void)

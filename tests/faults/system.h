@@ -58,7 +58,7 @@ void act_as(int actor);
 /* Makes save ids repeatable: each actor's is its number, from 1. */
 void fix_save_ids(void);
 
-/* The library's allocations, Jansson's included, and the process's descriptors. */
+/* The library's allocations, and the process's descriptors. */
 size_t count_resources(void);
 
 #endif

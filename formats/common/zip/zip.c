@@ -161,8 +161,8 @@ fsdp_status fsdp_zip_open(fsdp_zip *zip, fsdp_range *range, fsdp_error *err)
     return st;
 }
 
-static fsdp_status load_stretch(fsdp_buf *out, fsdp_range *range, uint64_t offset, uint64_t size,
-                                fsdp_error *err)
+static fsdp_status load_bytes(fsdp_buf *out, fsdp_range *range, uint64_t offset, uint64_t size,
+                              fsdp_error *err)
 {
     out->size = 0;
     return fsdp_zip_load(out, range, &(fsdp_zip_entry){.offset = offset, .size = size}, size, err);
@@ -177,8 +177,8 @@ static fsdp_status find_descriptor(record *out, uint64_t *at, fsdp_range *range,
 
     for (uint64_t from = *at; from < range->size;
          from += step, step = fsdp_min(2 * step, FSDP_STAGING_SIZE)) {
-        fsdp_status st = load_stretch(bytes, range, from,
-                                      fsdp_min(step + DESCRIPTOR64_SIZE, range->size - from), err);
+        fsdp_status st = load_bytes(bytes, range, from,
+                                    fsdp_min(step + DESCRIPTOR64_SIZE, range->size - from), err);
         const char *found = bytes->data, *end = found + bytes->size;
 
         if (st != FSDP_OK)
@@ -213,7 +213,7 @@ static fsdp_status read_local(record *out, size_t *name_size, uint64_t *at, fsdp
     if (st != FSDP_OK || field(fixed, 0, 4) != LOCAL_MAGIC)
         return st != FSDP_OK ? st : not_a_zip(err);
     *name_size = field(fixed, 26, 2);
-    st = load_stretch(header, range, *at + sizeof fixed, *name_size + field(fixed, 28, 2), err);
+    st = load_bytes(header, range, *at + sizeof fixed, *name_size + field(fixed, 28, 2), err);
     numbers[0] = field(fixed, 22, 4);
     numbers[1] = field(fixed, 18, 4);
     if (st != FSDP_OK ||
@@ -298,12 +298,12 @@ fsdp_status fsdp_zip_find(fsdp_zip_entry *out, const fsdp_zip *zip, const char *
 }
 
 fsdp_status fsdp_zip_sum(uint32_t *out, fsdp_range *range, uint64_t offset, uint64_t size,
-                         fsdp_buf *staging, fsdp_error *err)
+                         fsdp_buf *buffer, fsdp_error *err)
 {
     *out = 0;
     for (uint64_t at = 0; at < size; at += FSDP_STAGING_SIZE) {
         size_t step = fsdp_min(FSDP_STAGING_SIZE, size - at);
-        void *room = fsdp_buf_reuse(staging, step);
+        void *room = fsdp_buf_reuse(buffer, step);
         fsdp_status st =
             room ? fsdp_range_read(range, offset + at, step, room, err) : fsdp_fail_memory(err);
 

@@ -1,1 +1,0 @@
-/* Moved to lib/util/json_read.c. */
