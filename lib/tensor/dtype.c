@@ -75,9 +75,6 @@ fsdp_dtype fsdp_dtype_part(fsdp_dtype dtype)
     }
 }
 
-/* Narrower floats go by way of this many float32 at a time, which hold them exactly. */
-#define BATCH 512
-
 #define WIDEN(type, expression)                                  \
     for (size_t i = 0; i < count; i++) {                         \
         type x;                                                  \
@@ -114,41 +111,29 @@ static void widen(double *out, fsdp_dtype dtype, const void *data, size_t count)
     case FSDP_INT64:
         WIDEN(int64_t, x)
         break;
-    case FSDP_FLOAT32:
-        WIDEN(float, x)
-        break;
     default:
         WIDEN(double, x)
     }
 }
 
-static bool is_narrow_float(fsdp_dtype dtype)
-{
-    return fsdp_dtype_is_float(dtype) && fsdp_dtype_size(dtype) < sizeof(float);
-}
-
 void fsdp_dtype_widen(double *out, fsdp_dtype dtype, const void *data, size_t count)
 {
     fsdp_dtype part = fsdp_dtype_part(dtype);
-    float singles[BATCH];
 
     count *= part == dtype ? 1 : 2;
-    if (!is_narrow_float(part)) {
+    if (fsdp_dtype_is_float(part) && part != FSDP_FLOAT64)
+        fsdp_cast(out, FSDP_FLOAT64, data, part, count);
+    else
         widen(out, part, data, count);
-        return;
-    }
-    for (size_t at = 0, step; at < count; at += step) {
-        step = fsdp_min(BATCH, count - at);
-        fsdp_cast(singles, FSDP_FLOAT32, (const char *)data + at * fsdp_dtype_size(part), part,
-                  step);
-        widen(out + at, FSDP_FLOAT32, singles, step);
-    }
 }
 
 bool fsdp_dtype_can_scale(fsdp_dtype dtype)
 {
     return dtype >= FSDP_FLOAT16 && dtype <= FSDP_FLOAT64;
 }
+
+/* Narrower floats go by way of this many float32 at a time, which hold them exactly. */
+#define BATCH 512
 
 #define MULTIPLY(type, factor)                             \
     for (size_t i = 0; i < count; i++) {                   \
@@ -172,7 +157,7 @@ void fsdp_dtype_scale(void *data, fsdp_dtype dtype, size_t count, double factor)
 {
     float singles[BATCH], rounded = (float)factor;
 
-    if (!is_narrow_float(dtype)) {
+    if (fsdp_dtype_size(dtype) >= sizeof(float)) {
         multiply(data, dtype, count, factor);
         return;
     }

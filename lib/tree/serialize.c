@@ -1,17 +1,12 @@
 #include "tree/serialize.h"
 
 #include "tree/holders.h"
+#include "tree/serialize_report.h"
 
 #include <string.h>
 
 /* In place of a node's type: its holders come first. */
 #define WITH_HOLDERS 0xff
-
-/* Strings go with their NUL, and NULL goes as nothing. */
-static void write_string(fsdp_buf *out, const char *text)
-{
-    fsdp_buf_sized(out, text, text ? strlen(text) + 1 : 0);
-}
 
 static void write_tensor(fsdp_buf *out, const fsdp_tensor *tensor, fsdp_interner *layouts)
 {
@@ -24,7 +19,7 @@ static void write_tensor(fsdp_buf *out, const fsdp_tensor *tensor, fsdp_interner
     fsdp_buf_uint(out, tensor->has_replicas, 1);
     fsdp_buf_uint(out, tensor->role, 1);
     fsdp_buf_sized(out, info->shape, info->ndim * sizeof(uint64_t));
-    write_string(out, info->unit);
+    fsdp_put_string(out, info->unit);
     fsdp_buf_u64(out, info->unit_size);
     fsdp_buf_u64(out, info->unit_offset);
     out->failed |= fsdp_intern(&number, layouts, &layout, sizeof(fsdp_layout *), NULL) != FSDP_OK;
@@ -63,7 +58,7 @@ static void write_node(fsdp_buf *out, const fsdp_node *node, fsdp_interner *hold
     fsdp_buf_uint(out, fsdp_node_has_text(node), 1);
     if (fsdp_node_has_text(node)) {
         fsdp_buf_sized(out, node->text.data, node->text.size);
-        write_string(out, fsdp_node_class(node));
+        fsdp_put_string(out, fsdp_node_class(node));
     } else if (fsdp_node_is_container(node)) {
         fsdp_buf_u64(out, node->items.count);
         for (size_t i = 0; i < node->items.count; i++) {
@@ -109,14 +104,6 @@ static fsdp_status garbled(fsdp_error *err)
     return fsdp_fail(err, FSDP_ERR_COMM, "a message between ranks is garbled");
 }
 
-static const char *read_string(reader *r)
-{
-    size_t size;
-    const char *text = fsdp_take_sized(&size, r->in);
-
-    return size > 0 && text[size - 1] == '\0' ? text : NULL;
-}
-
 static fsdp_status read_layout(fsdp_tensor *tensor, reader *r, fsdp_error *err)
 {
     uint64_t number = fsdp_take_u64(r->in);
@@ -146,7 +133,7 @@ static fsdp_status read_tensor(fsdp_tensor **out, reader *r, fsdp_error *err)
     fsdp_role role = (fsdp_role)fsdp_take_uint(r->in, 1);
     uint64_t shape[FSDP_MAX_DIMS];
     size_t size;
-    const char *dims = fsdp_take_sized(&size, r->in), *unit = read_string(r);
+    const char *dims = fsdp_take_sized(&size, r->in), *unit = fsdp_take_string(r->in);
     fsdp_tensor_info *info;
     fsdp_status st;
 
@@ -170,7 +157,7 @@ static fsdp_status read_text(fsdp_node **out, reader *r, fsdp_node_type type, fs
 {
     fsdp_arena *arena = r->arena;
     size_t size;
-    const char *data = fsdp_take_sized(&size, r->in), *class_name = read_string(r);
+    const char *data = fsdp_take_sized(&size, r->in), *class_name = fsdp_take_string(r->in);
 
     return fsdp_node_made(out,
                           class_name ? fsdp_node_new_object(arena, class_name, data, size)

@@ -74,7 +74,7 @@ def measure(place, mib, runs):
         clear(out)
         return stall(start)
 
-    def rivals_for(tensors):
+    def jobs_for(tensors):
         live = llama.trainer(tensors)
         return {
             "dcp.save": lambda: together(dcp.save, tensors, checkpoint_id=out)[0],
@@ -88,7 +88,7 @@ def measure(place, mib, runs):
     baselines = {
         f"{layout} {name}": baseline
         for layout in LAYOUTS
-        for name, baseline in rivals_for(state(layout, mib)).items()
+        for name, baseline in jobs_for(state(layout, mib)).items()
     }
     results = in_turn(baselines, runs, lambda: clear(out))
     for layout in LAYOUTS if dist.get_rank() == 0 else ():
