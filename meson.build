@@ -34,9 +34,11 @@ threads = dependency('threads')
 # Debian's plain name can lead to the MPI build, which we do not need.
 hdf5 = dependency('hdf5-serial', 'hdf5', version: '>= 1.10.7', include_type: 'system')
 isal = dependency('libisal')
-jansson = dependency('jansson', version: '>= 2.13')
 zstd = dependency('libzstd', version: '>= 1.4.4')
 mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
+
+# Only the C tests use it, as the reference for our JSON.
+jansson = dependency('jansson', version: '>= 2.13', required: get_option('tests'), disabler: true)
 
 # Only the GPU tests and the GPU example use the vendor's headers.
 gpu_toolkit = get_option('gpu_toolkit')

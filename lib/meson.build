@@ -13,7 +13,7 @@ subdir('model')
 
 public_includes = include_directories('include')
 private_includes = [public_includes, include_directories('.', '..')]
-private_deps = [hdf5, isal, jansson, zstd, threads, dl, m]
+private_deps = [hdf5, isal, zstd, threads, dl, m]
 pkgconfig = import('pkgconfig')
 
 # The C tests link this, to reach what the shared library hides.

@@ -3,7 +3,6 @@
 #ifndef FSDP_FORMATS_HDF5_TREE_H
 #define FSDP_FORMATS_HDF5_TREE_H
 
-#include "formats/hdf5/tokens.h"
 #include "tree/json.h"
 
 /* Tensors become their ids. */
