@@ -50,6 +50,19 @@ class Ranks:
         return self
 
     @contextlib.contextmanager
+    def in_call(self, goes_on: bool) -> Iterator[None]:
+        if not self.channel:
+            yield
+            return
+        with self.channel.in_use(self.timeout, goes_on=goes_on):
+            try:
+                yield
+            except BaseException as error:
+                if _signals.is_interrupted() or not isinstance(error, Exception):
+                    self.channel.interrupt()
+                raise
+
+    @contextlib.contextmanager
     def together(self, decide: Decide = lambda said: None) -> Iterator[Round]:
         """A block of local work. If it raises on any rank, it raises on all.
 
@@ -101,31 +114,16 @@ class Group:
 
     def meet(self, what: str, path: str, timeout: float) -> Ranks | None:
         """None if this rank withdrew, for a signal."""
-        known = self.ranks.name if self.ranks else None
-        try:
-            name = (
-                self._rendezvous.meet(what, path, known, timeout) if self._rendezvous else "alone"
-            )
-        except Withdrawn:
-            return None
+        name = known = self.ranks.name if self.ranks else ""
+        if self._rendezvous:
+            try:
+                name = self._rendezvous.meet(what, path, known, timeout)
+            except Withdrawn:
+                return None
         if not self.ranks or name != known:
             self.ranks = Ranks(name, self._store, self.rank, self.size)
         self.ranks.timeout = timeout
         return self.ranks
-
-    @contextlib.contextmanager
-    def calling(self, ranks: Ranks, goes_on: bool) -> Iterator[None]:
-        channel = ranks.channel
-        with (
-            channel.in_use(ranks.timeout, goes_on=goes_on) if channel else contextlib.nullcontext()
-        ):
-            try:
-                yield
-            except BaseException as error:
-                self.ranks = None
-                if channel and (_signals.is_interrupted() or not isinstance(error, Exception)):
-                    channel.interrupt()
-                raise
 
 
 class _Alone:
@@ -187,8 +185,10 @@ def collective(
                 if group.pending:
                     group.pending._wait()
                 if ranks := group.meet(what, str(path), timeout):
-                    with group.calling(ranks, goes_on):
+                    group.ranks = None  # unless the call succeeds
+                    with ranks.in_call(goes_on):
                         yield ranks
+                    group.ranks = ranks
             finally:
                 group.lock.release()
 

@@ -40,7 +40,7 @@ def _claim(key: str, hello: bytes, store: Any) -> bool:
     return is_ours
 
 
-def _choose_name(names: list[str | None]) -> str:
+def _choose_name(names: list[str]) -> str:
     return names[0] if names[0] and len(set(names)) == 1 else uuid.uuid4().hex
 
 
@@ -50,7 +50,7 @@ class Rendezvous:
         self._keys = {other: f"{prefix}/{other}" for other in range(1, size)}
         self._stale: set[bytes] | None = None
 
-    def meet(self, what: str, path: str, name: str | None, timeout: float) -> str:
+    def meet(self, what: str, path: str, name: str, timeout: float) -> str:
         """Returns the name of the channel that all ranks still have, or a new one."""
         self._mine = {"call": what + path, "has_handlers": _signals.has_handlers()}
         self._start = time.monotonic()
