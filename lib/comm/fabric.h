@@ -8,16 +8,13 @@
 
 /* A slot's size is a multiple of this, and so of every element's size. */
 #define FSDP_SLOT_UNIT ((size_t)16)
-#define FSDP_SHARE_UNIT FSDP_SLOT_UNIT /* TEMPORARY */
 
 typedef struct fsdp_fabric fsdp_fabric;
 
 /* The first member of a back end's own struct. */
 struct fsdp_fabric {
     fsdp_device *device;
-    union {
-        size_t slot_size, share; /* TEMPORARY */
-    };
+    size_t slot_size;
 
     /* Local. Gives the window, in the device's memory; it is allocated at its first use. */
     fsdp_status (*window)(char **out, fsdp_fabric *fabric, fsdp_error *err);

@@ -130,7 +130,7 @@ static fsdp_status prepare(nccl **out, fsdp_nccl_options *opts, const fsdp_nccl_
     *out = calloc(1, sizeof **out);
     if (!*out)
         return fsdp_fail_memory(err);
-    (*out)->fabric = (fsdp_fabric){fsdp_device_retain(device), {0}, get_window, gather, release};
+    (*out)->fabric = (fsdp_fabric){fsdp_device_retain(device), 0, get_window, gather, release};
     return fsdp_nccl_load(&(*out)->comm.api, opts->library, only_loaded, err);
 }
 

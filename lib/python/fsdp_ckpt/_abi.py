@@ -127,7 +127,6 @@ class LoadOptions(Sized):
         ("flags", c_uint64),
         ("resources", POINTER(Resources)),
         ("timeout", c_double),
-        ("selection", POINTER(OpenOptions)),
     ]
 
 
@@ -258,7 +257,6 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mark_changing": (None, _P, _P),
     "mark_role": (None, _P, _P, c_int),
     "save": (c_int, _P, _P, c_char_p, _P, _P, _P),
-    "load": (c_int, _P, _P, c_char_p, _P, _P, _P),
     "load_from": (c_int, _P, _P, _P, _P, _P),
     "state_dict": (c_int, _P, _P, _P, c_int, _P, _P),
     "load_dict": (c_int, _P, _P, _P, _P, _P, _P),

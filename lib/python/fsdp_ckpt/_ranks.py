@@ -45,10 +45,6 @@ class Ranks:
         self.saver: Any = None
         self.background_saves = itertools.count()
 
-    @property
-    def link(self) -> "Ranks":  # TEMPORARY
-        return self
-
     @contextlib.contextmanager
     def in_call(self, goes_on: bool) -> Iterator[None]:
         if not self.channel:
@@ -191,11 +187,3 @@ def collective(
                     group.ranks = ranks
             finally:
                 group.lock.release()
-
-
-def team_of(group: Any, lane: str = "main") -> Group:  # TEMPORARY
-    return group_of(group, lane)
-
-
-Session = Ranks  # TEMPORARY
-session = collective  # TEMPORARY
