@@ -11,7 +11,7 @@ typedef struct fsdp_dcp_metadata {
     bool is_one_ranks; /* then a tensor that lacks pieces is sharded, not damaged */
 } fsdp_dcp_metadata;
 
-/* Adds the data files to a source that has stores, and gives a dict. Errors name the file. */
+/* Adds the data files to a source that has storages, and gives a dict. Errors name the file. */
 fsdp_status fsdp_dcp_read_metadata(fsdp_node **out, fsdp_source *source, fsdp_arena *arena,
                                    const fsdp_dcp_metadata *metadata, fsdp_error *err);
 

@@ -64,7 +64,7 @@ static void pass_on_crcs(const reading *r, uint64_t begin, size_t size, const fs
         request->block_crcs[i] = blocks[i].crc;
 }
 
-/* Reads `size` bytes from `begin`, which are whole blocks, with one system call. */
+/* Reads `size` bytes from `begin`, which are whole blocks, with one request. */
 static fsdp_status read_plain(char *data, const reading *r, uint64_t begin, size_t size,
                               fsdp_error *err)
 {

@@ -1,4 +1,4 @@
-/* Reading pieces from shards: pread, a checksum for each block, and no libhdf5. */
+/* Reading pieces from shards: plain reads, a checksum for each block, and no libhdf5. */
 #ifndef FSDP_FORMATS_HDF5_READ_H
 #define FSDP_FORMATS_HDF5_READ_H
 

@@ -121,6 +121,12 @@ static bool is_data_file(fsdp_save_id *id, const fsdp_commit *commit, const char
     return commit->scheme && commit->scheme->is_data_file(id, name);
 }
 
+static fsdp_status discard(const char *path)
+{
+    return fsdp_ends_with(path, FSDP_TEMPORARY_ENDING) ? fsdp_storage_fence(path, NULL)
+                                                       : fsdp_storage_remove(path, NULL);
+}
+
 static bool remove_data(const fsdp_commit *commit, const fsdp_save_id *id, const fsdp_buf *names)
 {
     fsdp_save_id owner;
@@ -128,9 +134,7 @@ static bool remove_data(const fsdp_commit *commit, const fsdp_save_id *id, const
 
     for (const char *name = NULL; (name = fsdp_next_name(names, name));)
         if (is_data_file(&owner, commit, name) && strcmp(owner.text, id->text) == 0)
-            is_gone &= (fsdp_ends_with(name, FSDP_TEMPORARY_ENDING) ? fsdp_storage_fence
-                                                                    : fsdp_storage_remove)(
-                           fsdp_path_in(commit->directory.text, "%s", name).text, NULL) == FSDP_OK;
+            is_gone &= discard(fsdp_path_in(commit->directory.text, "%s", name).text) == FSDP_OK;
     return is_gone;
 }
 

@@ -9,7 +9,7 @@
  *   fsdp_commit_begin()     create the marker under its temporary name, exclusively, and clear away
  *                           the uncommitted saves that were there, whose room this one may need
  *   (the writers)           write and sync the data files
- *   fsdp_commit_publish()   fill and sync the marker, sync the directory, publish the marker,
+ *   fsdp_commit_publish()   write and sync the marker, sync the directory, publish the marker,
  *                           sync the directory and those above, and clear away every other save
  *   fsdp_commit_end()       unless published, clear away this save
  *

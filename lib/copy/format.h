@@ -82,12 +82,9 @@ typedef struct fsdp_format {
     /* Writing; all NULL if the format is only read. If create() gives a sink, the caller releases
      * it, whatever the status. */
     fsdp_status (*create)(fsdp_sink **out, const fsdp_target *target, fsdp_error *err);
-    const char *const *endings; /* NULL-terminated, of the single files that it writes */
-    const fsdp_scheme *scheme;  /* NULL unless it writes directories of shards */
-    union {
-        const fsdp_scheme *merge_scheme; /* NULL unless a merge writes a directory */
-        const fsdp_scheme *model_scheme;
-    };
+    const char *const *endings;      /* NULL-terminated, of the single files that it writes */
+    const fsdp_scheme *scheme;       /* NULL unless it writes directories of shards */
+    const fsdp_scheme *merge_scheme; /* NULL unless a merge writes a directory */
     /* Optional: what it demands of an output directory, beyond what the commit does. */
     fsdp_status (*check_output)(fsdp_report *report, const char *path, bool overwrite,
                                 fsdp_error *err);

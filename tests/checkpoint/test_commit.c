@@ -1,3 +1,4 @@
+/* The commit: what a save leaves when it fails, is killed or meets another. */
 #include "checkpoint/commit.h"
 #include "formats/formats.h"
 #include "sample.h"
@@ -76,7 +77,7 @@ START_TEST(the_next_save_clears_what_a_killed_one_left_and_nothing_else)
 }
 END_TEST
 
-static bool let_a_rival_commit(void *context, uint64_t done, uint64_t total)
+static bool let_another_commit(void *context, uint64_t done, uint64_t total)
 {
     static bool has_committed;
 
@@ -89,7 +90,7 @@ static bool let_a_rival_commit(void *context, uint64_t done, uint64_t total)
 START_TEST(of_two_saves_to_one_path_the_first_to_commit_wins_whole)
 {
     save_both();
-    ASSERT_FAILS(overwrite(let_a_rival_commit, &err), FSDP_ERR_REPLACED, "removed");
+    ASSERT_FAILS(overwrite(let_another_commit, &err), FSDP_ERR_REPLACED, "removed");
     ck_assert_uint_eq(count_files("ckpt/*"), 2);
     sample_check(&old, scratch("ckpt").text);
     free_both();

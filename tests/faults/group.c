@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     channel channels[CHANNELS];
     size_t rank, ranks;
-    bool watched;
+    bool hooked;
     member_fn body;
     const void *context;
     fsdp_error *err;
@@ -61,10 +61,10 @@ static void *run_member(void *context)
 
     if (m->ranks > 1)
         ASSERT_OK(fsdp_comm_new(&comm, &ops, m->channels, m->rank, m->ranks, &err));
-    if (m->watched)
+    if (m->hooked)
         act_as((int)m->rank);
     m->err->status = m->body(comm, m->context, m->err);
-    if (m->watched)
+    if (m->hooked)
         act_as(NOBODY);
     fsdp_comm_free(comm);
     for (channel *c = m->channels; c < m->channels + CHANNELS; c++)
@@ -86,14 +86,14 @@ static void connect_members(member *from, member *to)
     }
 }
 
-outcome run_group(size_t ranks, bool watched, member_fn body, const void *context)
+outcome run_group(size_t ranks, bool hooked, member_fn body, const void *context)
 {
     member all[MAX_RANKS] = {0};
     outcome o = {ranks};
 
     signal(SIGPIPE, SIG_IGN);
     for (size_t i = 0; i < ranks; i++)
-        all[i] = (member){.rank = i, ranks, watched, body, context, &o.of[i]};
+        all[i] = (member){.rank = i, ranks, hooked, body, context, &o.of[i]};
     for (size_t i = 0; i < ranks * ranks; i++)
         if (i / ranks != i % ranks)
             connect_members(&all[i / ranks], &all[i % ranks]);

@@ -15,9 +15,9 @@ typedef struct {
 
 typedef fsdp_status (*member_fn)(fsdp_comm *comm, const void *context, fsdp_error *err);
 
-/* Rank r is actor r if the group is `watched`. A single rank runs on the caller's thread with no
- * comm, and unless watched as the actor that the caller is. */
-outcome run_group(size_t ranks, bool watched, member_fn body, const void *context);
+/* Rank r is actor r if the group is `hooked`. A single rank runs on the caller's thread with no
+ * comm, and unless hooked as the actor that the caller is. */
+outcome run_group(size_t ranks, bool hooked, member_fn body, const void *context);
 
 size_t count_failures(const outcome *o);
 

@@ -116,7 +116,7 @@ static fsdp_status save(fsdp_comm *comm, const void *context, fsdp_error *err)
 
 static test_path source_of(version v)
 {
-    return scratch((const char *[]){"", "source-old", "source-new", "source-rival"}[v]);
+    return scratch((const char *[]){"", "source-old", "source-new", "source-other"}[v]);
 }
 
 static fsdp_status convert(fsdp_comm *comm, const void *context, fsdp_error *err)
@@ -137,9 +137,9 @@ static fsdp_status convert(fsdp_comm *comm, const void *context, fsdp_error *err
     return st;
 }
 
-outcome run_job(const job *j, const char *path, version v, bool overwrite, bool watched)
+outcome run_job(const job *j, const char *path, version v, bool overwrite, bool hooked)
 {
-    return run_group(j->ranks, watched, j->operation >= MERGE ? convert : save,
+    return run_group(j->ranks, hooked, j->operation >= MERGE ? convert : save,
                      &(order){j, path, v, overwrite});
 }
 

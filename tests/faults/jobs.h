@@ -17,7 +17,7 @@ typedef enum {
     ABSENT = 0, /* nothing opens there */
     OLD = 1,
     NEW = 2,
-    RIVAL = 3,
+    OTHER = 3,
     BROKEN = 4 /* it opens, but fails to verify or is no one version */
 } version;
 
@@ -58,9 +58,9 @@ void make_sources(void);
 /* Where a job writes by default: two levels under a directory "disk", of which none need exist. */
 test_path output_of(const job *j);
 
-outcome run_job(const job *j, const char *path, version v, bool overwrite, bool watched);
+outcome run_job(const job *j, const char *path, version v, bool overwrite, bool hooked);
 
-/* Unwatched, over whatever is there, and it must succeed. */
+/* Unhooked, over whatever is there, and it must succeed. */
 void write_version(const job *j, const char *path, version v);
 
 /* Verifies, and compares every element. */

@@ -161,9 +161,9 @@ static void check_recovery(version now)
 
     if (trial.job->never_replaces && now == NEW)
         return;
-    o = run_job(trial.job, path.text, RIVAL, now != ABSENT, false);
+    o = run_job(trial.job, path.text, OTHER, now != ABSENT, false);
     expect(count_failures(&o) == 0, "it cannot save again", first_failure(&o));
-    expect(read_version(path.text, NULL) == RIVAL, "the next save is not whole", "");
+    expect(read_version(path.text, NULL) == OTHER, "the next save is not whole", "");
     expect(count_tree(scratch("disk").text) == trial.entries_after, "the next save left files", "");
 }
 

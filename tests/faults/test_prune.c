@@ -30,10 +30,10 @@ static void make_run(void)
     make_sources();
     write_version(&jobs[JOB_RESHARD], scratch("old/a").text, OLD);
     write_version(&jobs[JOB_MERGE], scratch("old/b.h5").text, NEW);
-    write_version(&jobs[JOB_RESHARD], scratch("old/c").text, RIVAL);
+    write_version(&jobs[JOB_RESHARD], scratch("old/c").text, OTHER);
 }
 
-static void prune_watched(void)
+static void prune_hooked(void)
 {
     act_as(0);
     fsdp_prune(NULL, scratch("disk").text, 1, NULL, NULL);
@@ -72,9 +72,9 @@ START_TEST(an_error_or_a_kill_at_any_point)
         reset_tree(scratch("disk").text, scratch("old").text);
         calls = 0;
         if (fault == FAIL) {
-            prune_watched();
+            prune_hooked();
         } else if (fork() == 0) {
-            prune_watched();
+            prune_hooked();
             _exit(0);
         } else {
             ck_assert(wait(&status) > 0 && (status == 0 || WTERMSIG(status) == SIGKILL));
@@ -99,7 +99,7 @@ START_TEST(a_power_cut_at_any_instant)
     reset_tree(scratch("disk").text, scratch("old").text);
     start_power_model(check_cut);
     set_hook(follow_power);
-    prune_watched();
+    prune_hooked();
     printf("prune: %zu power cuts\n", end_power_model(check_cut));
     fflush(stdout);
     ck_assert_uint_eq(count_files("disk/*"), 1);

@@ -24,7 +24,7 @@ static test_path target(void)
 
 static void save(int actor)
 {
-    results[actor] = run_job(writer, target().text, actor ? RIVAL : NEW, overwrite, false).of[0];
+    results[actor] = run_job(writer, target().text, actor ? OTHER : NEW, overwrite, false).of[0];
 }
 
 static bool succeeded(int actor)
@@ -59,7 +59,7 @@ static void judge_saves(const char *schedule)
 {
     version found = version_at(target().text);
 
-    expect((found == NEW && succeeded(0)) || (found == RIVAL && succeeded(1)),
+    expect((found == NEW && succeeded(0)) || (found == OTHER && succeeded(1)),
            "no winner's checkpoint is whole", schedule);
     expect(overwrite || succeeded(0) != succeeded(1), "one replaced the other unasked", schedule);
     for (int actor = 0; actor < 2; actor++)
@@ -88,7 +88,7 @@ START_TEST(two_saves_never_mix)
                           .judge = judge_saves,
                           .filesystem = _i == 4 ? lack_renameat2 : NULL},
                 _i % 2);
-    ck_assert_uint_eq(endings, 1U << NEW | 1U << RIVAL);
+    ck_assert_uint_eq(endings, 1U << NEW | 1U << OTHER);
 }
 END_TEST
 
@@ -161,7 +161,7 @@ static void judge_prune_and_save(const char *schedule)
 {
     expect(succeeded(0), "the prune failed", schedule);
     if (succeeded(1))
-        expect(version_at(target().text) == RIVAL, "the newest checkpoint was pruned", schedule);
+        expect(version_at(target().text) == OTHER, "the newest checkpoint was pruned", schedule);
     else
         expect(version_at(scratch("disk/kept.h5").text) == NEW &&
                    version_at(target().text) == ABSENT,

@@ -77,7 +77,7 @@ static test_path in(const char *root, const char *name)
 /* Into "old": the run has gone back from step 3 to step 1. */
 static void make_rollback(const job *j)
 {
-    write_version(j, in("old", j->output).text, RIVAL);
+    write_version(j, in("old", j->output).text, OTHER);
     write_version(j, in("old", j == &to_file ? "step-1.h5" : "step-1").text, OLD);
 }
 
@@ -187,8 +187,8 @@ static bool has_abandoned(const char *root)
     char aside[64];
 
     snprintf(aside, sizeof aside, "set-aside/%s", writer->output);
-    return version_at(in(root, writer->output).text) == RIVAL ||
-           version_at(in(root, aside).text) == RIVAL;
+    return version_at(in(root, writer->output).text) == OTHER ||
+           version_at(in(root, aside).text) == OTHER;
 }
 
 static void check_set_aside(const char *root)
@@ -316,7 +316,7 @@ static fate replace_then_die(const system_call *call)
     if (has_replaced && call->kind < CALL_OPEN)
         raise(SIGKILL);
     if (call->kind == CALL_RENAME) {
-        write_version(writer, in("disk", writer->output).text, RIVAL);
+        write_version(writer, in("disk", writer->output).text, OTHER);
         has_replaced = true;
     }
     return (fate){0};
@@ -337,7 +337,7 @@ START_TEST(the_next_prune_puts_back_what_a_killed_one_took_by_mistake)
     ck_assert(wait(&status) > 0 && WIFSIGNALED(status));
     ck_assert_int_eq(version_at(in("disk", writer->output).text), ABSENT);
     ASSERT_OK(fsdp_prune(NULL, scratch("disk").text, 1, NULL, &err));
-    ck_assert_int_eq(version_at(in("disk", writer->output).text), RIVAL);
+    ck_assert_int_eq(version_at(in("disk", writer->output).text), OTHER);
 }
 END_TEST
 

@@ -2,9 +2,6 @@
 
 #include <unistd.h>
 
-#define EACH_NAME(name, names) \
-    for (const char *name = NULL; (name = fsdp_next_name(&(names), name));)
-
 /* These programs divert no system calls, so it does not matter whose they are. */
 void act_as(int actor)
 {
@@ -27,8 +24,8 @@ size_t count_stored(const char *directory)
 
     if (type == FSDP_DIRECTORY)
         ASSERT_OK(fsdp_storage_list(&names, directory, &err));
-    EACH_NAME(name, names)
-    count += count_stored(fsdp_path_in(directory, "%s", name).text);
+    for (const char *name = NULL; (name = fsdp_next_name(&names, name));)
+        count += count_stored(fsdp_path_in(directory, "%s", name).text);
     fsdp_buf_free(&names);
     return count;
 }
@@ -45,8 +42,8 @@ void copy_stored(const char *from, const char *to)
 
     if (fsdp_storage_info(from).type == FSDP_DIRECTORY) {
         ASSERT_OK(fsdp_storage_list(&contents, from, &err));
-        EACH_NAME(name, contents)
-        copy_stored(fsdp_path_in(from, "%s", name).text, fsdp_path_in(to, "%s", name).text);
+        for (const char *name = NULL; (name = fsdp_next_name(&contents, name));)
+            copy_stored(fsdp_path_in(from, "%s", name).text, fsdp_path_in(to, "%s", name).text);
     } else {
         ASSERT_OK(fsdp_storage_read(&contents, from, FSDP_GIB, &err));
         put(to, &contents);
@@ -65,9 +62,9 @@ test_path find_stored(const char *directory, const char *part)
     fsdp_buf names = {0};
 
     ASSERT_OK(fsdp_storage_list(&names, directory, &err));
-    EACH_NAME(name, names)
-    if (!found.text[0] && strstr(name, part))
-        snprintf(found.text, sizeof found.text, "%.300s/%.200s", directory, name);
+    for (const char *name = NULL; (name = fsdp_next_name(&names, name));)
+        if (!found.text[0] && strstr(name, part))
+            snprintf(found.text, sizeof found.text, "%.300s/%.200s", directory, name);
     fsdp_buf_free(&names);
     ck_assert_msg(found.text[0], "%s has no %s", directory, part);
     return found;

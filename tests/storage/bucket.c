@@ -15,9 +15,9 @@ typedef struct {
         STORED,
         GONE
     } state;
+    bool is_open;
     char *key;
     char *temporary; /* under which it is listed until it is published, if it was reserved */
-    bool is_open;
     fsdp_buf data, is_written;
     int64_t time_ns;
 } object;
@@ -62,9 +62,7 @@ static void require(bool holds, const char *rule, const char *key)
 /* Each request is atomic. Call end() even if this returns false, for a refused one. */
 static bool begin(bool changes)
 {
-    request_fate chosen = request_hook ? request_hook(changes) : SERVED;
-
-    fate = chosen;
+    fate = request_hook ? request_hook(changes) : SERVED;
     pthread_mutex_lock(&lock);
     return fate != REFUSED;
 }
@@ -110,7 +108,7 @@ static object *start_upload(const char *key)
 {
     require(object_count < MAX_OBJECTS, "hold more objects", key);
     require(!fsdp_ends_with(key, "/") && !strstr(key, "/../"), "make a directory", key);
-    objects[object_count] = (object){UPLOADING, strdup(key), .time_ns = now(key)};
+    objects[object_count] = (object){UPLOADING, .key = strdup(key), .time_ns = now(key)};
     return &objects[object_count++];
 }
 

@@ -113,7 +113,7 @@ START_TEST(every_job_writes_refuses_and_replaces)
     make_sources();
     expect_job(j, path.text, j->never_replaces ? NEW : OLD, false, FSDP_OK);
     files = count_stored(scratch("disk").text);
-    expect_job(j, path.text, RIVAL, false, FSDP_ERR_EXISTS);
+    expect_job(j, path.text, OTHER, false, FSDP_ERR_EXISTS);
     expect_job(j, path.text, NEW, true, j->never_replaces ? FSDP_ERR_EXISTS : FSDP_OK);
     ck_assert_int_eq(version_at(path.text), NEW);
     ck_assert_uint_eq(count_stored(scratch("disk").text), files);
@@ -291,7 +291,7 @@ START_TEST(a_run_is_listed_and_pruned)
     write_stored(scratch("run/step-1/notes.txt").text, "the trainer's own");
     write_version(&to_file, scratch("run/step-2.h5").text, NEW);
     begin_and_abandon(scratch("run/step-4").text);
-    write_version(&to_directory, scratch("run/step-3").text, RIVAL);
+    write_version(&to_directory, scratch("run/step-3").text, OTHER);
     begin_and_abandon(scratch("run/step-5").text);
     assert_history("step-0:c step-1:c step-2.h5:c step-3:c* step-4:i step-5:i");
     ASSERT_FAILS(fsdp_list_checkpoints(&history, scratch("run/step-0").text, &err),
@@ -299,13 +299,13 @@ START_TEST(a_run_is_listed_and_pruned)
 
     ASSERT_OK(fsdp_prune(NULL, scratch("run").text, 1, NULL, &err));
     assert_history("step-0:c step-3:c* step-5:i");
-    ck_assert_int_eq(version_at(scratch("run/step-3").text), RIVAL);
+    ck_assert_int_eq(version_at(scratch("run/step-3").text), OTHER);
     assert_text(scratch("run/step-1/notes.txt").text, "the trainer's own");
     ck_assert_uint_eq(count_stored(scratch("run").text), 3 + 1 + 3 + 2);
 }
 END_TEST
 
-/* Flips a bit of the first weight of version RIVAL. */
+/* Flips a bit of the first weight of version OTHER. */
 static void damage(const char *path)
 {
     fsdp_buf bytes = {0};
@@ -330,7 +330,7 @@ START_TEST(damage_is_recorded_and_the_checkpoint_set_aside)
 
     make_sources();
     write_version(&to_directory, scratch("run/step-1").text, OLD);
-    write_version(j, path.text, RIVAL);
+    write_version(j, path.text, OTHER);
     files = count_stored(path.text);
     damage(j == &to_file ? path.text
                          : find_stored(path.text, j == next ? "shard-00000" : "__0_0").text);
@@ -349,12 +349,12 @@ START_TEST(an_abandoned_checkpoint_is_set_aside_whole)
     const job *j = choose_driver(_i) ? &to_file : &to_directory;
     fsdp_path path = fsdp_path_in(scratch("run").text, "%s", j->output);
 
-    write_version(j, path.text, RIVAL);
+    write_version(j, path.text, OTHER);
     write_version(j, scratch(j == &to_file ? "run/step-1.h5" : "run/step-1").text, OLD);
     expect_job(j, path.text, NEW, false, FSDP_OK);
     ck_assert_int_eq(version_at(path.text), NEW);
     ck_assert_int_eq(version_at(fsdp_path_in(scratch("run/set-aside").text, "%s", j->output).text),
-                     RIVAL);
+                     OTHER);
 }
 END_TEST
 

@@ -84,9 +84,9 @@ static void save_new(void)
     ours = run_job(writer, path.text, NEW, before == OLD, false);
 }
 
-static void save_rival(void)
+static void save_other(void)
 {
-    theirs = run_job(writer, path.text, RIVAL, before == OLD, false);
+    theirs = run_job(writer, path.text, OTHER, before == OLD, false);
 }
 
 static void check_save(void)
@@ -100,8 +100,8 @@ static void check_save(void)
                "it left files");
     if (now == NEW && writer->never_replaces)
         return;
-    theirs = run_job(writer, path.text, RIVAL, now != ABSENT, false);
-    expect(count_failures(&theirs) == 0 && version_at(path.text) == RIVAL, "it cannot save again");
+    theirs = run_job(writer, path.text, OTHER, now != ABSENT, false);
+    expect(count_failures(&theirs) == 0 && version_at(path.text) == OTHER, "it cannot save again");
     expect(count_stored(BUCKET) == files_of_one, "the next save left files");
 }
 
@@ -129,7 +129,7 @@ static void check_race(void)
     version now = version_at(path.text);
     bool we_won = count_failures(&ours) == 0, they_won = count_failures(&theirs) == 0;
 
-    expect((now == NEW && we_won) || (now == RIVAL && they_won), "no winner's checkpoint is whole");
+    expect((now == NEW && we_won) || (now == OTHER && they_won), "no winner's checkpoint is whole");
     expect(before == OLD || we_won != they_won, "one replaced the other unasked");
     expect(we_won || ours.of[0].status == FSDP_ERR_REPLACED || ours.of[0].status == FSDP_ERR_EXISTS,
            "the loser was not told why");
@@ -142,7 +142,7 @@ START_TEST(two_saves_never_mix)
                             &jobs[JOB_HF]};
 
     choose_writer(writers[_i]);
-    overtake = save_rival;
+    overtake = save_other;
     for (before = ABSENT; before <= (writer->never_replaces ? ABSENT : OLD); before++)
         try_each_request(writer->name, IS_OVERTAKEN, prepare_save, save_new, check_race);
 }
@@ -168,7 +168,7 @@ START_TEST(a_load_during_an_overwrite_gets_one_step_or_an_error)
     const job *writers[] = {&to_directory, &to_file, &jobs[JOB_TORCH]};
 
     choose_writer(writers[_i]);
-    overtake = save_rival;
+    overtake = save_other;
     before = OLD;
     try_each_request("a load", IS_OVERTAKEN, prepare_save, load, check_load);
 }
@@ -212,7 +212,7 @@ static void check_prune(void)
 
 static void check_prune_and_save(void)
 {
-    expect(count_failures(&ours) + count_failures(&theirs) == 0 && version_at(path.text) == RIVAL,
+    expect(count_failures(&ours) + count_failures(&theirs) == 0 && version_at(path.text) == OTHER,
            "the newest checkpoint was pruned");
 }
 
@@ -222,7 +222,7 @@ START_TEST(a_prune_keeps_the_newest_checkpoint)
     overtake = prune_too;
     for (mishap m = FAILS; m <= IS_OVERTAKEN; m++)
         try_each_request("a prune", m, prepare_run, prune, check_prune);
-    overtake = save_rival;
+    overtake = save_other;
     before = OLD;
     try_each_request("a prune beside a save", IS_OVERTAKEN, prepare_run, prune,
                      check_prune_and_save);
@@ -234,7 +234,7 @@ static void save_and_begin_to_prune(void)
 {
     fsdp_checkpoint *saved;
 
-    save_rival();
+    save_other();
     ASSERT_OK(fsdp_open(&saved, path.text, NULL, &err));
     copy_stored(
         fsdp_path_in(path.text, "manifest.json").text,
@@ -255,7 +255,7 @@ END_TEST
 
 static void prepare_rollback(void)
 {
-    write_version(writer, path.text, RIVAL);
+    write_version(writer, path.text, OTHER);
     write_version(writer, writer == &to_file ? BUCKET "/run/step-0.h5" : BUCKET "/run/step-0", OLD);
 }
 
@@ -263,7 +263,7 @@ static void check_set_aside(void)
 {
     fsdp_path aside = fsdp_path_in(BUCKET "/run/set-aside", "%s", writer->output);
 
-    expect(version_at(path.text) == RIVAL || version_at(aside.text) == RIVAL,
+    expect(version_at(path.text) == OTHER || version_at(aside.text) == OTHER,
            "the abandoned checkpoint is lost");
     if (version_at(path.text) != NEW)
         save_new();

@@ -314,12 +314,6 @@ fsdp_status fsdp_zip_sum(uint32_t *out, fsdp_range *range, uint64_t offset, uint
     return FSDP_OK;
 }
 
-fsdp_status fsdp_zip_check(const fsdp_zip_entry *entry, uint32_t crc, fsdp_error *err)
-{
-    return !entry->has_crc || crc == entry->crc ? FSDP_OK
-                                                : fsdp_damaged(err, "checksum does not match");
-}
-
 fsdp_status fsdp_zip_load(fsdp_buf *out, fsdp_range *range, const fsdp_zip_entry *entry,
                           uint64_t limit, fsdp_error *err)
 {
@@ -334,5 +328,7 @@ fsdp_status fsdp_zip_load(fsdp_buf *out, fsdp_range *range, const fsdp_zip_entry
     if (!room)
         return fsdp_fail_memory(err);
     st = fsdp_range_read(range, entry->offset, entry->size, room, err);
-    return st == FSDP_OK ? fsdp_zip_check(entry, fsdp_crc32(0, room, entry->size), err) : st;
+    if (st == FSDP_OK && entry->has_crc && fsdp_crc32(0, room, entry->size) != entry->crc)
+        return fsdp_damaged(err, "checksum does not match");
+    return st;
 }

@@ -41,11 +41,8 @@ fsdp_status fsdp_zip_find(fsdp_zip_entry *out, const fsdp_zip *zip, const char *
 fsdp_status fsdp_zip_load(fsdp_buf *out, fsdp_range *range, const fsdp_zip_entry *entry,
                           uint64_t limit, fsdp_error *err);
 
-/* The CRC of a stretch of the range. `staging` is scratch space. */
+/* The CRC of a part of the range. `buffer` is scratch space. */
 fsdp_status fsdp_zip_sum(uint32_t *out, fsdp_range *range, uint64_t offset, uint64_t size,
-                         fsdp_buf *staging, fsdp_error *err);
-
-/* Compares a CRC computed over the whole entry with its own. */
-fsdp_status fsdp_zip_check(const fsdp_zip_entry *entry, uint32_t crc, fsdp_error *err);
+                         fsdp_buf *buffer, fsdp_error *err);
 
 #endif
