@@ -1,4 +1,4 @@
-"""Checks that includes and imports point one way.
+"""Checks that includes and imports point one way, and that each subject stays in its folder.
 
 `./run lint` runs this. It prints each breach, and exits with 1 if there is any.
 """
@@ -35,6 +35,18 @@ ORDER = [
 ]
 # Each format's table is declared here, and this is all that lib/ may see of formats/.
 REGISTRY = "formats/formats.h"
+# Calls that only lib/storage may make.
+FILE_CALLS = (
+    "open openat creat fopen close read write pread pwrite preadv pwritev lseek mmap ftruncate "
+    "fallocate fsync fdatasync sync_file_range posix_fadvise fcntl flock stat lstat fstat fstatat "
+    "statx statvfs access opendir scandir glob nftw mkdir rmdir rename renameat renameat2 link "
+    "symlink readlink realpath unlink unlinkat remove mkstemp mkostemp getcwd"
+).split()
+
+
+def c_files(root, *tops):
+    for file in sorted(path for top in tops for path in (root / top).rglob("*.[ch]")):
+        yield file.relative_to(root).as_posix(), file.read_text()
 
 
 def folder_of(path):
@@ -51,11 +63,22 @@ def may_include(path, target):
 
 
 def check_includes(root):
-    for file in sorted(path for top in ("lib", "formats") for path in (root / top).rglob("*.[ch]")):
-        path = file.relative_to(root).as_posix()
-        for name in re.findall(r'^#include "(.*)"', file.read_text(), re.MULTILINE):
+    for path, text in c_files(root, "lib", "formats"):
+        for name in re.findall(r'^#include "(.*)"', text, re.MULTILINE):
             if not may_include(path, name if name.startswith("formats/") else f"lib/{name}"):
                 yield f"{path} may not include {name}"
+
+
+def check_subjects(root):
+    """Only lib/storage calls the filesystem, and only formats/ names a format's table."""
+    for path, text in c_files(root, "lib", "formats", "cli"):
+        code = re.sub(r'/\*.*?\*/|"(?:\\.|[^"\\\n])*"', "", text, flags=re.DOTALL)
+        for name in re.findall(r"(?<![\w.>*])(\w+)\(", code):
+            if name in FILE_CALLS and not path.startswith(("lib/storage/", "cli/")):
+                yield f"{path} may not call {name}(); go through lib/storage"
+        for name in re.findall(r"\bfsdp_(?:hdf5|dcp|ranks|hf|torch|safetensors)_format\b", code):
+            if not path.startswith("formats/"):
+                yield f"{path} may not name {name}; ask the format table"
 
 
 def imports_of(file, modules):
@@ -77,7 +100,11 @@ def check_imports(package):
 
 
 if __name__ == "__main__":
-    breaches = [*check_includes(ROOT), *check_imports(ROOT / "lib/python/fsdp_ckpt")]
+    breaches = [
+        *check_includes(ROOT),
+        *check_subjects(ROOT),
+        *check_imports(ROOT / "lib/python/fsdp_ckpt"),
+    ]
     for breach in breaches:
         print(breach, file=sys.stderr)
     sys.exit(bool(breaches))

@@ -26,6 +26,20 @@ def test_an_include_of_a_later_folder_or_of_a_format_is_a_breach():
     ]
 
 
+def test_a_file_call_or_a_format_outside_its_folder_is_a_breach():
+    write(
+        {
+            "lib/storage/a.c": "unlink(path);\n",
+            "lib/ops/b.c": '/* stat() */ ops->read(f("open()")); x = &fsdp_dcp_format;\n',
+            "formats/dcp/c.c": "x = &fsdp_dcp_format; if (stat(path, &info)) {}\n",
+        }
+    )
+    assert list(layers.check_subjects(Path())) == [
+        "formats/dcp/c.c may not call stat(); go through lib/storage",
+        "lib/ops/b.c may not name fsdp_dcp_format; ask the format table",
+    ]
+
+
 def test_a_cycle_through_a_late_import_is_a_breach():
     write({"p/a.py": "from .sub import b\n", "p/sub/b.py": "import os\n"})
     assert list(layers.check_imports(Path("p").resolve())) == []
