@@ -120,32 +120,21 @@ fsdp_status fsdp_checkpoint_check_unchanged(fsdp_checkpoint *checkpoint, fsdp_er
     return fsdp_fail(err, FSDP_ERR_REPLACED, "%s was replaced while being read; try again", path);
 }
 
-/* *format is NULL if the name that arrives is none of ours. */
-static fsdp_status broadcast_index(const fsdp_format **format, fsdp_buf *index, fsdp_group *group,
-                                   const char *path)
-{
-    fsdp_status st = group->rank == 0 ? fsdp_read_index(format, index, path, &group->err) : FSDP_OK;
-    fsdp_buf name = {0};
-
-    if (group->rank == 0 && st == FSDP_OK)
-        fsdp_buf_text(&name, (*format)->name);
-    st = fsdp_broadcast(group, st, &name);
-    if (st == FSDP_OK)
-        st = fsdp_broadcast(group, st, index);
-    if (group->rank > 0)
-        *format = fsdp_format_named(fsdp_buf_string(&name));
-    fsdp_buf_free(&name);
-    return st;
-}
-
 static fsdp_status open_and_pin(fsdp_checkpoint **out, fsdp_group *group, const char *path,
                                 const fsdp_open_options *options)
 {
     const fsdp_format *format = NULL;
-    fsdp_buf index = {0};
-    fsdp_status st = broadcast_index(&format, &index, group, path);
+    fsdp_buf index = {0}, name = {0};
+    fsdp_status st =
+        group->rank == 0 ? fsdp_read_index(&format, &index, path, &group->err) : FSDP_OK;
 
+    if (group->rank == 0 && st == FSDP_OK)
+        fsdp_buf_text(&name, format->name);
+    st = fsdp_broadcast(group, st, &name);
+    if (st == FSDP_OK)
+        st = fsdp_broadcast(group, st, &index);
     if (st == FSDP_OK) {
+        format = fsdp_format_named(fsdp_buf_string(&name));
         fsdp_buf_string(&index);
         st = format && !index.failed
                  ? fsdp_open_indexed(out, path, format, &index, options, &group->err)
@@ -156,6 +145,7 @@ static fsdp_status open_and_pin(fsdp_checkpoint **out, fsdp_group *group, const 
                                (checksum){"another tree", path, *out ? checksum_tree(*out) : 0});
     }
     fsdp_buf_free(&index);
+    fsdp_buf_free(&name);
     return st;
 }
 

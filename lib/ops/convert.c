@@ -165,9 +165,6 @@ static fsdp_status prepare(conversion *c, fsdp_error *err)
 
     target->report = &c->op.report;
     target->compression = c->options.compression;
-    target->max_file_size = c->options.max_shard_size;
-    target->assets = c->options.assets;
-    target->cast = c->options.dtype;
     target->options = &c->options;
     target->source_path = input->path;
     fsdp_report_notes(target->report, c->input);

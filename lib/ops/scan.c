@@ -27,31 +27,39 @@ static fsdp_status keep_results(fsdp_catalog *catalog, const fsdp_item *item, fs
     return tensor->stats ? FSDP_OK : fsdp_fail_memory(err);
 }
 
+static bool any_dtype(fsdp_dtype dtype)
+{
+    return true;
+}
+
 fsdp_status fsdp_scan(fsdp_checkpoint *checkpoint, const fsdp_scan_options *options,
                       fsdp_error *err)
 {
     fsdp_catalog *catalog = &checkpoint->source.catalog;
     fsdp_checkpoint_info *info = &checkpoint->info;
-    fsdp_stats_sink stats = {0};
-    fsdp_job job = {.source = &checkpoint->source, .sink = &stats.sink, .checksum = true};
+    fsdp_arena arena = {0};
+    fsdp_sink sink = {0};
+    size_t needed = 0;
+    fsdp_job job = {.source = &checkpoint->source, .sink = &sink, .checksum = true};
     fsdp_scan_options opts;
     fsdp_status st = fsdp_import_options(&opts, sizeof opts, options, FSDP_SCAN_STATS, err);
     bool with_stats = opts.flags & FSDP_SCAN_STATS;
 
     job.resources = opts.resources;
     if (st == FSDP_OK)
-        st = fsdp_stats_sink_init(&stats, catalog, err);
-    for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++)
-        if (with_stats || !catalog->tensors[i]->info.has_crc64)
-            st = fsdp_stats_sink_add(&stats, catalog->tensors[i], with_stats, err);
+        st = fsdp_stats_sink_init(&sink, &arena, catalog, with_stats ? any_dtype : NULL, err);
+    for (size_t i = 0; i < sink.item_count; i++)
+        if (with_stats || !sink.items[i].tensor->info.has_crc64)
+            sink.items[needed++] = sink.items[i];
+    sink.item_count = needed;
     if (st == FSDP_OK)
         st = fsdp_execute(&job, err);
-    for (size_t i = 0; st == FSDP_OK && i < stats.sink.item_count; i++) {
-        st = fsdp_check_fingerprint(job.source, &stats.sink.items[i], err);
+    for (size_t i = 0; st == FSDP_OK && i < sink.item_count; i++) {
+        st = fsdp_check_fingerprint(job.source, &sink.items[i], err);
         if (st == FSDP_OK)
-            st = keep_results(catalog, &stats.sink.items[i], err);
+            st = keep_results(catalog, &sink.items[i], err);
     }
     info->has_fingerprint = fsdp_catalog_fingerprint(&info->fingerprint, catalog, NULL);
-    fsdp_stats_sink_free(&stats);
+    fsdp_arena_free(&arena);
     return st;
 }

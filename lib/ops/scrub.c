@@ -100,21 +100,16 @@ static void serialize(fsdp_buf *result, fsdp_scrub *s, const fsdp_sink *sink)
 fsdp_status fsdp_scrub_work(fsdp_buf *result, void *context, fsdp_error *err)
 {
     fsdp_scrub *s = context;
-    const fsdp_catalog *catalog = &s->checkpoint->source.catalog;
-    fsdp_stats_sink stats = {0};
     fsdp_sink_partition ours;
-    fsdp_status st = fsdp_stats_sink_init(&stats, catalog, err);
+    fsdp_sink all;
+    fsdp_status st = fsdp_stats_sink_init(&all, &s->arena, &s->checkpoint->source.catalog,
+                                          s->counts_not_finite ? fsdp_dtype_is_float : NULL, err);
 
-    for (size_t i = 0; st == FSDP_OK && i < catalog->tensor_count; i++)
-        st = fsdp_stats_sink_add(
-            &stats, catalog->tensors[i],
-            s->counts_not_finite && fsdp_dtype_is_float(catalog->tensors[i]->info.dtype), err);
-    if (st == FSDP_OK) {
-        fsdp_partition_sink(&ours, &stats.sink, &s->op.group);
-        st = fsdp_operation_execute(&s->op, &ours.sink, err);
-        serialize(result, s, &ours.sink);
-    }
-    fsdp_stats_sink_free(&stats);
+    if (st != FSDP_OK)
+        return st;
+    fsdp_partition_sink(&ours, &all, &s->op.group);
+    st = fsdp_operation_execute(&s->op, &ours.sink, err);
+    serialize(result, s, &ours.sink);
     return st;
 }
 

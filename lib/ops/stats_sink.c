@@ -106,36 +106,25 @@ static void describe(fsdp_run *run, const fsdp_sink *sink, const fsdp_item *item
     run->unit = FSDP_WINDOW_SIZE;
 }
 
-fsdp_status fsdp_stats_sink_init(fsdp_stats_sink *stats, const fsdp_catalog *catalog,
-                                 fsdp_error *err)
+fsdp_status fsdp_stats_sink_init(fsdp_sink *sink, fsdp_arena *arena, const fsdp_catalog *catalog,
+                                 bool (*has_stats)(fsdp_dtype), fsdp_error *err)
 {
     static const fsdp_sink_ops ops = {.describe = describe, .write = add_window};
 
-    stats->sink.ops = &ops;
-    stats->sink.items = fsdp_arena_alloc(&stats->arena, catalog->tensor_count, sizeof(fsdp_item));
-    return stats->sink.items ? FSDP_OK : fsdp_fail_memory(err);
-}
+    *sink = (fsdp_sink){&ops, fsdp_arena_alloc(arena, catalog->tensor_count, sizeof(fsdp_item))};
+    for (size_t id = 0; sink->items && id < catalog->tensor_count; id++) {
+        const fsdp_tensor *tensor = catalog->tensors[id];
+        fsdp_running_stats *by_window = NULL;
 
-fsdp_status fsdp_stats_sink_add(fsdp_stats_sink *stats, const fsdp_tensor *tensor, bool with_stats,
-                                fsdp_error *err)
-{
-    fsdp_running_stats *by_window = NULL;
-
-    if (with_stats) {
-        by_window = fsdp_arena_alloc(&stats->arena, window_count(tensor), sizeof *by_window);
-        if (!by_window)
+        if (has_stats && has_stats(tensor->info.dtype) &&
+            !(by_window = fsdp_arena_alloc(arena, window_count(tensor), sizeof *by_window)))
             return fsdp_fail_memory(err);
-        for (size_t i = 0; i < window_count(tensor); i++)
+        for (size_t i = 0; by_window && i < window_count(tensor); i++)
             by_window[i] = nothing;
+        sink->items[sink->item_count++] =
+            (fsdp_item){.tensor = tensor, .run_count = 1, .target = by_window};
     }
-    stats->sink.items[stats->sink.item_count++] =
-        (fsdp_item){.tensor = tensor, .run_count = 1, .target = by_window};
-    return FSDP_OK;
-}
-
-void fsdp_stats_sink_free(fsdp_stats_sink *stats)
-{
-    fsdp_arena_free(&stats->arena);
+    return sink->items ? FSDP_OK : fsdp_fail_memory(err);
 }
 
 fsdp_running_stats fsdp_stats_sink_total(const fsdp_item *item)

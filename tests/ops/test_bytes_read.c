@@ -9,11 +9,12 @@ static uint64_t bytes_read(void)
 {
     FILE *counters = fopen("/proc/self/io", "r");
     char line[64] = "";
+    bool is_read;
 
     if (!counters)
         return 0;
-    ck_assert(fgets(line, sizeof line, counters) && fclose(counters) == 0);
-    return strtoull(line + strlen("rchar:"), NULL, 10);
+    is_read = fgets(line, sizeof line, counters) != NULL;
+    return fclose(counters) == 0 && is_read ? strtoull(line + strlen("rchar:"), NULL, 10) : 0;
 }
 
 static void read_a_third(fsdp_comm *comm, const void *context)

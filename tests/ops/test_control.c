@@ -4,6 +4,7 @@
 #include "operations.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define PAUSE_MICROSECONDS 110000 /* longer than between two reports of progress */

@@ -1,5 +1,5 @@
-#include "state/load/advice.h"
-
+/* The error of a load whose names do not match, with the selection that would make them. */
+#include "state/load/steps.h"
 #include "tree/names.h"
 #include "tree/select.h"
 

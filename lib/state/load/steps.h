@@ -60,6 +60,10 @@ fsdp_status fsdp_pair_leaves(fsdp_loading *l, fsdp_error *err);
 /* Within the match, once `used` is all ranks': reports or refuses the rest (unmatched.c). */
 fsdp_status fsdp_check_unmatched(fsdp_loading *l, fsdp_error *err);
 
+/* For that: FSDP_ERR_MISMATCH, with advice, if any name is missing or unexpected (advice.c). */
+fsdp_status fsdp_explain_mismatch(const fsdp_loading *l, const fsdp_buf *unexpected,
+                                  fsdp_error *err);
+
 static inline const char *fsdp_loading_origin(const fsdp_loading *l)
 {
     return l->checkpoint ? "checkpoint" : "state dict";

@@ -1,6 +1,6 @@
 /* What a load leaves over: stored entries that no rank takes, and copies that go to another rank
  * than saved them. Each is reported, or refused. */
-#include "state/load/advice.h"
+#include "state/load/steps.h"
 #include "tree/copies.h"
 #include "tree/names.h"
 

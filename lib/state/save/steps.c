@@ -4,7 +4,6 @@
 #include "checkpoint/set_aside.h"
 #include "copy/budget.h"
 #include "state/plan/revise.h"
-#include "state/save/stream.h"
 #include "tree/copies.h"
 #include "tree/serialize_report.h"
 #include "util/abi.h"
@@ -201,17 +200,6 @@ fsdp_status fsdp_saving_write(fsdp_saving *s, size_t first_item, size_t item_cou
     fsdp_status st = fsdp_execute_some(&job, first_item, item_count, &s->group.err);
 
     s->report.summary.bytes += job.bytes;
-    return st;
-}
-
-fsdp_status fsdp_saving_stream(fsdp_saving *s, fsdp_status mine)
-{
-    fsdp_job job = {.resources = &s->resources, .checksum = true};
-    fsdp_status st = mine == FSDP_OK && s->group.rank == 0 ? fsdp_saving_open(s) : mine;
-
-    job.sink = s->writer.sink;
-    st = fsdp_stream_to_root(&job, &s->group, st, s->plan);
-    s->report.summary.bytes = job.bytes;
     return st;
 }
 

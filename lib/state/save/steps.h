@@ -50,7 +50,7 @@ fsdp_status fsdp_saving_compare(fsdp_saving *s, fsdp_status mine);
 void fsdp_saving_start_heartbeat(fsdp_saving *s, bool writer_ticks);
 fsdp_status fsdp_saving_open(fsdp_saving *s);
 fsdp_status fsdp_saving_write(fsdp_saving *s, size_t first_item, size_t item_count);
-fsdp_status fsdp_saving_stream(fsdp_saving *s, fsdp_status mine);
+fsdp_status fsdp_saving_stream(fsdp_saving *saving, fsdp_status mine);
 fsdp_status fsdp_saving_close(fsdp_saving *s);
 fsdp_status fsdp_saving_commit(fsdp_saving *s, fsdp_status mine);
 fsdp_status fsdp_saving_end(fsdp_report **out, fsdp_saving *s, fsdp_status st, fsdp_error *err);

@@ -1,7 +1,6 @@
-#include "state/save/stream.h"
-
+/* A full save: rank 0 writes the one file, and requests each window from the rank that has it. */
 #include "state/gather/pull.h"
-#include "util/abi.h"
+#include "state/save/steps.h"
 #include "util/clock.h"
 
 typedef struct {
@@ -40,35 +39,36 @@ static fsdp_status read_anywhere(fsdp_source *source, fsdp_request *request, fsd
     return fsdp_error_pass(err, &s->transfer.failure);
 }
 
-static void pull_all(fsdp_job job, stream *s, uint64_t *bytes)
+static void pull_all(stream *s, fsdp_saving *saving)
 {
     static const fsdp_source_ops ops = {.read = read_anywhere};
-    fsdp_source source = {.ops = &ops, .state = s};
-    fsdp_resources resources;
+    fsdp_resources resources = saving->resources;
+    fsdp_job job = {.source = &(fsdp_source){.ops = &ops, .state = s},
+                    .sink = saving->writer.sink,
+                    .resources = &resources,
+                    .checksum = true};
     fsdp_error err;
-    fsdp_status st = fsdp_import(&resources, sizeof resources, job.resources, &err);
 
-    /* Only the calling thread may use the comm. */
-    resources.size = sizeof resources;
-    resources.threads = 1;
-    job.resources = &resources;
-    job.source = &source;
-    s->next_keepalive = fsdp_seconds() + s->transfer.group->timeout / 2;
-    fsdp_transfer_note(&s->transfer, st == FSDP_OK ? fsdp_execute(&job, &err) : st, &err);
-    for (size_t peer = 1; peer < s->transfer.group->size; peer++)
+    resources.threads = 1; /* only the calling thread may use the comm */
+    s->next_keepalive = fsdp_seconds() + saving->group.timeout / 2;
+    fsdp_transfer_note(&s->transfer, fsdp_execute(&job, &err), &err);
+    for (size_t peer = 1; peer < saving->group.size; peer++)
         fsdp_request_from(&s->transfer, peer, NULL, 0);
-    *bytes = job.bytes;
+    saving->report.summary.bytes = job.bytes;
 }
 
-fsdp_status fsdp_stream_to_root(fsdp_job *job, fsdp_group *group, fsdp_status mine, fsdp_plan *plan)
+fsdp_status fsdp_saving_stream(fsdp_saving *saving, fsdp_status mine)
 {
+    fsdp_group *group = &saving->group;
+    fsdp_status st;
     stream s;
-    fsdp_status st =
-        fsdp_transfer_open(&s.transfer, group, plan, mine == FSDP_OK ? &group->err : NULL);
 
+    if (mine == FSDP_OK && group->rank == 0)
+        mine = fsdp_saving_open(saving);
+    st = fsdp_transfer_open(&s.transfer, group, saving->plan, mine == FSDP_OK ? &group->err : NULL);
     st = fsdp_agree(group, mine == FSDP_OK ? st : mine);
     if (st == FSDP_OK && group->rank == 0)
-        pull_all(*job, &s, &job->bytes);
+        pull_all(&s, saving);
     else if (st == FSDP_OK)
         fsdp_serve(&s.transfer, 0);
     mine = fsdp_transfer_close(&s.transfer);
