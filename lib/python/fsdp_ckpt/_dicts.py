@@ -15,7 +15,7 @@ from ._abi import lib
 from ._builder import State
 from ._calls import Handle, Job, encode
 from ._describe import Description, merge_signatures
-from ._dtypes import storage_of, to_torch
+from ._dtypes import dtype_named, storage_of, to_torch
 from ._errors import ArgumentError
 from ._nodes import AllRanks, TreeReader
 from ._ranks import DEFAULT_TIMEOUT, Ranks, collective, group_of
@@ -83,9 +83,8 @@ def _wrap(owner: Handle, node: int, dtype: str, shape: Shape) -> Any:
     size = math.prod(shape) * lib.fsdp_dtype_size(lib.fsdp_dtype_from_name(encode(dtype)))
     part = lib.fsdp_node_part(node, 0)
     if part and not part.contents.on_host:
-        from ._torch import memory
-
-        return memory.from_cuda(_Memory(owner, part.contents, size), dtype, shape)
+        data = sys.modules["torch"].as_tensor(_Memory(owner, part.contents, size))
+        return data.view(dtype_named(dtype)).view(shape)
     if not part and size:
         return None  # on a rank that gets only its own entries, in a list beside them
     data = np.asarray(_Memory(owner, part.contents, size)) if part else np.empty(0, np.uint8)

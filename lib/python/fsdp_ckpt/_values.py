@@ -4,7 +4,7 @@ import copy
 import io
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,13 +31,6 @@ def like(own: Any, children: dict[Any, Any], stored: Any) -> Any:
     if len(getattr(own, "_fields", ())) == len(values) > 0:
         return type(own)(*values)
     return type(own)(values) if type(own).__name__ == "Size" else tuple(values)
-
-
-def _refill(own: Any, loaded: Any) -> None:
-    if isinstance(own, io.BytesIO):
-        own.__setstate__(loaded.__getstate__())  # type: ignore[attr-defined]
-    else:
-        _records.set_fields(own, _records.fields_of(loaded))
 
 
 class Values:
@@ -70,10 +63,12 @@ class Values:
         """The trainer may have other references to a dataclass or a file."""
         if type(own) is not type(loaded) or within.in_object:
             return loaded
-        is_mutable = _records.is_plain_dataclass(type(own)) and not own.__dataclass_params__.frozen
-        if not is_mutable and type(own) is not io.BytesIO:
+        if type(own) is io.BytesIO:
+            self.refills.append(partial(cast(Any, own).__setstate__, loaded.__getstate__()))
+        elif _records.is_plain_dataclass(type(own)) and not own.__dataclass_params__.frozen:
+            self.refills.append(partial(_records.set_fields, own, _records.fields_of(loaded)))
+        else:
             return loaded
-        self.refills.append(partial(_refill, own, loaded))
         return own
 
     def check_trust(self, strict: bool) -> list[Finding]:

@@ -9,7 +9,6 @@ from .._calls import Handle, call
 from .._dtypes import dtype_named, name_of
 from .._errors import UnsupportedError
 from .._report import warn
-from .._tree import Shape
 
 
 @cache
@@ -44,8 +43,3 @@ def reachable(
     if not (gpu or tensor.is_cpu) or name_of(tensor.dtype) != dtype:
         tensor = tensor.to(tensor.device if gpu else "cpu", dtype_named(dtype))
     return tensor.resolve_conj().resolve_neg().contiguous(), gpu
-
-
-def from_cuda(data: object, dtype: str, shape: Shape) -> torch.Tensor:
-    """Over the bytes that `data` lends through the CUDA array interface."""
-    return torch.as_tensor(data).view(dtype_named(dtype)).view(shape)

@@ -19,10 +19,6 @@ def _is_cast(key: Any, value: Any) -> bool:
     return isinstance(value, torch.Tensor) and key != "step"
 
 
-def _is_rebuilt(value: Any) -> bool:
-    return not isinstance(value, torch.Tensor | int | float)
-
-
 class _Load:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._set_state = optimizer, optimizer.__setstate__
@@ -49,7 +45,8 @@ class _Load:
         return {**packed, "state": state}
 
     def _is_withheld(self, key: Any, value: Any) -> bool:
-        return _is_rebuilt(value) or (_is_cast(key, value) and not self._converts)
+        is_rebuilt = not isinstance(value, torch.Tensor | int | float)
+        return is_rebuilt or (_is_cast(key, value) and not self._converts)
 
     def set_state(self, fields: dict[str, Any]) -> None:
         """The base class ends with this, so a subclass sees the values as they were given."""
