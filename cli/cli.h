@@ -2,13 +2,11 @@
 #ifndef CLI_CLI_H
 #define CLI_CLI_H
 
+#include "util/error.h"
+
 #include <fsdp/fsdp.h>
 
-#include <inttypes.h>
 #include <stdio.h>
-
-#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
-#define PRINTF_LIKE(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
 
 enum {
     EXIT_FINE = 0,  /* done, sound or equal */

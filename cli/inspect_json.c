@@ -1,10 +1,53 @@
 /* What inspect prints with --json. docs/cli.md describes the document. */
-#include "emit.h"
 #include "inspect.h"
-#include "text.h"
+#include "job.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+static bool is_sequence(const fsdp_node *node)
+{
+    return fsdp_node_type_of(node) == FSDP_NODE_LIST || fsdp_node_type_of(node) == FSDP_NODE_TUPLE;
+}
+
+/* None, bools, integers, finite floats, strings, and sequences of those. */
+static bool has_json_form(const fsdp_node *node)
+{
+    double real;
+
+    if (fsdp_node_float(&real, node))
+        return isfinite(real);
+    for (size_t i = 0; i < fsdp_node_count(node); i++)
+        if (!has_json_form(fsdp_node_child(node, i)))
+            return false;
+    return fsdp_node_type_of(node) <= FSDP_NODE_STRING || is_sequence(node);
+}
+
+static void emit_node(const char *key, const fsdp_node *node)
+{
+    size_t size;
+    const char *text = fsdp_node_bytes(&size, node);
+    bool flag;
+
+    if (text) {
+        fsdp_json_put_text(json, key, text, size);
+    } else if (is_sequence(node)) {
+        fsdp_json_open_inline(json, key, '[');
+        for (size_t i = 0; i < fsdp_node_count(node); i++)
+            emit_node(NULL, fsdp_node_child(node, i));
+        fsdp_json_close(json, ']');
+    } else if (fsdp_node_bool(&flag, node)) {
+        fsdp_json_put_bool(json, key, flag);
+    } else if (fsdp_node_type_of(node) == FSDP_NODE_NONE) {
+        fsdp_json_put_raw(json, key, "null");
+    } else {
+        char *number = must(fsdp_node_repr(node));
+
+        fsdp_json_put_raw(json, key, number);
+        free(number);
+    }
+}
 
 static void print_stats(const fsdp_stats *stats)
 {
@@ -75,20 +118,17 @@ static section section_of(const fsdp_leaf *leaf)
 
 static void print_leaf(const char *key, const fsdp_leaf *leaf, const arguments *args)
 {
-    char *text;
+    section kind = section_of(leaf);
 
-    switch (section_of(leaf)) {
-    case TENSORS:
+    if (kind == TENSORS) {
         print_tensor(key, leaf, args);
-        break;
-    case VALUES:
+    } else if (kind == VALUES) {
         emit_node(key, leaf->node);
-        break;
-    case OTHER_VALUES:
-        text = must(fsdp_node_repr(leaf->node));
-        fsdp_json_put_string(json, key, text);
-        free(text);
-        break;
+    } else {
+        char *repr = must(fsdp_node_repr(leaf->node));
+
+        fsdp_json_put_string(json, key, repr);
+        free(repr);
     }
 }
 

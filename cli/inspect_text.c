@@ -147,8 +147,7 @@ static void add_named_row(table *t, const fsdp_leaf *leaf)
 
     if (leaf->ranks > 0)
         extend(&name, "@%zu", leaf->rank);
-    add_row(t);
-    add_cell(t, name);
+    add_row(t, name);
 }
 
 /* [11, 6], or with an offset [0:3, 0:6]. */
@@ -198,7 +197,7 @@ static void add_stats(table *t, const fsdp_stats *stats)
 {
     const double figures[] = {stats->min, stats->max, stats->mean, stats->l2};
 
-    for (size_t i = 0; i < COUNT_OF(figures); i++)
+    for (size_t i = 0; i < FSDP_COUNT_OF(figures); i++)
         add_cell(t, isnan(figures[i]) ? formatted("-") : formatted("%.4g", figures[i]));
     add_cell(t, formatted("%" PRIu64, stats->nan_count));
     add_cell(t, formatted("%" PRIu64, stats->inf_count));
@@ -207,12 +206,12 @@ static void add_stats(table *t, const fsdp_stats *stats)
 static void print_tensors(const fsdp_checkpoint *checkpoint, const arguments *args)
 {
     static const char *const stats_headings[] = {">MIN", ">MAX", ">MEAN", ">L2", ">NAN", ">INF"};
-    table t = {.headings = {"TENSOR", "DTYPE", "SHAPE", ">SIZE EACH"}};
+    table t = {.headings = {"TENSOR", "DTYPE", "SHAPE", ">SIZE EACH"}, .folds = !args->all};
     const fsdp_leaf *leaf;
 
     if (args->checksums)
         add_heading(&t, "CRC-64");
-    for (size_t i = 0; args->stats && i < COUNT_OF(stats_headings); i++)
+    for (size_t i = 0; args->stats && i < FSDP_COUNT_OF(stats_headings); i++)
         add_heading(&t, stats_headings[i]);
     add_heading(&t, "STORED AS");
     for (size_t i = 0; (leaf = fsdp_checkpoint_leaf(checkpoint, i)); i++) {
@@ -231,14 +230,12 @@ static void print_tensors(const fsdp_checkpoint *checkpoint, const arguments *ar
         add_cell(&t, show_layout(leaf));
         t.rows[t.row_count - 1].is_loose = !is_alias(leaf);
     }
-    if (!args->all)
-        fold_table(&t);
     print_table(&t);
 }
 
 static void print_values(const fsdp_checkpoint *checkpoint, const arguments *args)
 {
-    table t = {.headings = {"VALUE", ""}};
+    table t = {.headings = {"VALUE", ""}, .folds = !args->all};
     const fsdp_leaf *leaf;
 
     for (size_t i = 0; (leaf = fsdp_checkpoint_leaf(checkpoint, i)); i++) {
@@ -247,8 +244,6 @@ static void print_values(const fsdp_checkpoint *checkpoint, const arguments *arg
         add_named_row(&t, leaf);
         add_cell(&t, brief(leaf->node));
     }
-    if (!args->all)
-        fold_table(&t);
     print_table(&t);
 }
 
@@ -259,8 +254,7 @@ static void print_files(const fsdp_checkpoint *checkpoint)
     uint64_t size;
 
     for (size_t i = 0; (path = fsdp_checkpoint_file(checkpoint, i)); i++) {
-        add_row(&t);
-        add_cell(&t, formatted("%zu", i));
+        add_row(&t, formatted("%zu", i));
         add_cell(&t, escaped(path, strlen(path)));
         add_cell(&t,
                  formatted("%s", size_on_disk(&size, path) ? show_bytes(size).text : "missing"));
@@ -270,7 +264,7 @@ static void print_files(const fsdp_checkpoint *checkpoint)
 
 static void print_pieces(const fsdp_checkpoint *checkpoint, const arguments *args)
 {
-    table t = {.headings = {"TENSOR", "PIECE", ">FILE"}};
+    table t = {.headings = {"TENSOR", "PIECE", ">FILE"}, .folds = !args->all};
     const uint64_t *offset, *extent;
     const fsdp_leaf *leaf;
     size_t file;
@@ -283,8 +277,6 @@ static void print_pieces(const fsdp_checkpoint *checkpoint, const arguments *arg
             add_cell(&t, formatted("%zu", file));
         }
     }
-    if (!args->all)
-        fold_table(&t);
     print_table(&t);
 }
 

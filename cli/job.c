@@ -3,6 +3,31 @@
 #include <stdarg.h>
 #include <string.h>
 
+static void print_lines(fsdp_buf *text)
+{
+    fwrite(must(text->failed ? NULL : text->data), 1, text->size, stdout);
+    text->size = 0;
+}
+
+fsdp_json_writer *const json =
+    &(fsdp_json_writer){.out = &(fsdp_buf){0}, .is_pretty = true, .flush = print_lines};
+
+void emit_int_or_null(const char *key, bool known, int64_t value)
+{
+    if (known)
+        fsdp_json_put_int(json, key, value);
+    else
+        fsdp_json_put_raw(json, key, "null");
+}
+
+void emit_fingerprint(const char *key, bool known, uint64_t value)
+{
+    if (known)
+        fsdp_json_put_hex64(json, key, value);
+    else
+        fsdp_json_put_raw(json, key, "null");
+}
+
 fsdp_status open_input(fsdp_checkpoint **out, const arguments *args, size_t index, uint64_t flags,
                        fsdp_error *err)
 {

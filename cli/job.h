@@ -2,12 +2,22 @@
 #ifndef CLI_JOB_H
 #define CLI_JOB_H
 
-#include "emit.h"
 #include "text.h"
+#include "util/json.h"
+
+/* With --json, the writer of the one document that a command prints. */
+extern fsdp_json_writer *const json;
+
+/* Both are null unless `known`. */
+void emit_int_or_null(const char *key, bool known, int64_t value);
+void emit_fingerprint(const char *key, bool known, uint64_t value);
 
 /* Opens operand `index` with the selection options. */
 fsdp_status open_input(fsdp_checkpoint **out, const arguments *args, size_t index, uint64_t flags,
                        fsdp_error *err);
+
+/* For --mpi: sets the arguments' comm, and runs the command. */
+int run_as_rank(const command *cmd, arguments *args);
 
 /* Whether this process prints: with --mpi, rank 0 does so for all. */
 bool is_rank_zero(const arguments *args);
@@ -16,7 +26,7 @@ bool is_rank_zero(const arguments *args);
 void mention_notes(const fsdp_checkpoint *checkpoint);
 
 /* Says what went wrong, on stderr and with --json on stdout too. Returns EXIT_TROUBLE. */
-PRINTF_LIKE(2, 3) int trouble(const arguments *args, const char *format, ...);
+FSDP_PRINTF(2, 3) int trouble(const arguments *args, const char *format, ...);
 
 /* trouble(), for an error of the library's. */
 int job_failed(const arguments *args, const fsdp_error *err, const char *advice);

@@ -1,8 +1,7 @@
 /* The fsdp-ckpt program: it picks a command by its first argument. */
+#include "job.h"
 #include "options.h"
 #include "progress.h"
-#include "ranks.h"
-#include "text.h"
 
 #include <string.h>
 
@@ -15,7 +14,7 @@ static void print_overview(FILE *out)
     fputs("fsdp-ckpt: look into, check and convert the checkpoints of sharded training\n\n"
           "Usage: fsdp-ckpt COMMAND [ARGUMENTS]\n\nCommands:\n",
           out);
-    for (size_t i = 0; i < COUNT_OF(commands); i++)
+    for (size_t i = 0; i < FSDP_COUNT_OF(commands); i++)
         fprintf(out, "  %-9s%s\n", commands[i]->name, commands[i]->summary);
     fputs(
         "\nAn input is a checkpoint that fsdp-ckpt wrote, a PyTorch distributed checkpoint (DCP),\n"
@@ -30,19 +29,35 @@ static void print_overview(FILE *out)
         out);
 }
 
+static bool is_help(const char *word)
+{
+    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+}
+
+static int run(const command *cmd, char **words)
+{
+    int status = EXIT_TROUBLE;
+    arguments args = {0};
+
+    for (char **word = words; *word && strcmp(*word, "--") != 0; word++) {
+        if (is_help(*word)) {
+            print_help(cmd);
+            return EXIT_FINE;
+        }
+    }
+    if (parse_arguments(&args, cmd, words))
+        status = args.mpi ? run_as_rank(cmd, &args) : cmd->run(&args);
+    else
+        fprintf(stderr, "See 'fsdp-ckpt %s --help'.\n", cmd->name);
+    free_arguments(&args);
+    return status;
+}
+
 static int run_command(const char *name, char **words)
 {
-    for (size_t i = 0; i < COUNT_OF(commands); i++) {
-        arguments args = {0};
-        int status;
-
-        if (strcmp(commands[i]->name, name) != 0)
-            continue;
-        if (parse_arguments(&args, &status, commands[i], words))
-            status = args.mpi ? run_as_rank(commands[i], &args) : commands[i]->run(&args);
-        free_arguments(&args);
-        return status;
-    }
+    for (size_t i = 0; i < FSDP_COUNT_OF(commands); i++)
+        if (strcmp(commands[i]->name, name) == 0)
+            return run(commands[i], words);
     complain("there is no command '%s'; see 'fsdp-ckpt --help'", name);
     return EXIT_TROUBLE;
 }

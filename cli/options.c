@@ -95,7 +95,7 @@ static const char *parse_dtype(void *field, const char *text)
 
     if (strncmp(text, "torch.", strlen("torch.")) == 0)
         text += strlen("torch.");
-    for (size_t i = 0; i < COUNT_OF(short_names); i++)
+    for (size_t i = 0; i < FSDP_COUNT_OF(short_names); i++)
         if (strcasecmp(text, short_names[i][0]) == 0)
             text = short_names[i][1];
     *dtype = fsdp_dtype_from_name(text);
@@ -201,20 +201,15 @@ static const option options[] = {
 };
 /* clang-format on */
 
-static void print_help(const command *cmd)
+void print_help(const command *cmd)
 {
     printf("Usage: fsdp-ckpt %s %s%s%s [OPTIONS]\n\n%s\n\nOptions:\n", cmd->name, cmd->operands[0],
            cmd->operands[1] ? " " : "", cmd->operands[1] ? cmd->operands[1] : "", cmd->details);
-    for (const option *o = options; o < options + COUNT_OF(options); o++)
+    for (const option *o = options; o < options + FSDP_COUNT_OF(options); o++)
         if (o->commands & cmd->bit)
             printf("  %s %-*s %s\n", o->name, 20 - (int)strlen(o->name), o->value ? o->value : "",
                    o->help);
     printf("\nExamples:\n%s\n", cmd->examples);
-}
-
-bool is_help(const char *word)
-{
-    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
 }
 
 /* Takes "--name", "--name value" or "--name=value". Returns how many words that was, or 0. */
@@ -226,7 +221,7 @@ static size_t parse_option(arguments *args, const command *cmd, char **words)
     const option *o = options;
 
     while (!(o->commands & cmd->bit) || strncmp(o->name, words[0], size) != 0 || o->name[size]) {
-        if (++o == options + COUNT_OF(options)) {
+        if (++o == options + FSDP_COUNT_OF(options)) {
             complain("%s has no option %.*s", cmd->name, (int)size, words[0]);
             return 0;
         }
@@ -247,7 +242,7 @@ static size_t parse_option(arguments *args, const command *cmd, char **words)
     return attached ? 1 : 2;
 }
 
-static bool parse_words(arguments *args, const command *cmd, char **words)
+bool parse_arguments(arguments *args, const command *cmd, char **words)
 {
     size_t operands = 0, wanted = cmd->operands[1] ? 2 : 1;
     bool options_ended = false;
@@ -270,22 +265,6 @@ static bool parse_words(arguments *args, const command *cmd, char **words)
     if (operands < wanted)
         complain("%s needs %s", cmd->name, cmd->operands[operands]);
     return operands == wanted;
-}
-
-bool parse_arguments(arguments *args, int *status, const command *cmd, char **words)
-{
-    for (char **word = words; *word && strcmp(*word, "--") != 0; word++) {
-        if (is_help(*word)) {
-            print_help(cmd);
-            *status = EXIT_FINE;
-            return false;
-        }
-    }
-    if (parse_words(args, cmd, words))
-        return true;
-    fprintf(stderr, "See 'fsdp-ckpt %s --help'.\n", cmd->name);
-    *status = EXIT_TROUBLE;
-    return false;
 }
 
 void free_arguments(arguments *args)

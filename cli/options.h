@@ -4,11 +4,10 @@
 
 #include "cli.h"
 
-bool is_help(const char *word);
+void print_help(const command *cmd);
 
-/* Parses the NULL-terminated `words`. False means that help or a complaint has been printed, and
- * that the program should exit with *status. */
-bool parse_arguments(arguments *args, int *status, const command *cmd, char **words);
+/* Parses the NULL-terminated `words`. False after a complaint. Free the arguments either way. */
+bool parse_arguments(arguments *args, const command *cmd, char **words);
 void free_arguments(arguments *args);
 
 #endif

@@ -1,10 +1,10 @@
 #include "progress.h"
 
 #include "text.h"
+#include "util/clock.h"
 
 #include <signal.h>
 #include <sys/ioctl.h>
-#include <time.h>
 #include <unistd.h>
 
 /* A job that is over sooner than this needs no bar. */
@@ -26,7 +26,7 @@ void catch_interrupts(void)
                                .sa_flags = (int)SA_RESETHAND | SA_RESTART};
     struct sigaction before;
 
-    for (size_t i = 0; i < COUNT_OF(numbers); i++)
+    for (size_t i = 0; i < FSDP_COUNT_OF(numbers); i++)
         if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN) /* nohup */
             sigaction(numbers[i], &action, NULL);
     signal(SIGXFSZ, SIG_IGN); /* a file size limit is then an ordinary failed write */
@@ -41,14 +41,6 @@ void die_if_interrupted(void)
 {
     if (caught_signal)
         raise(caught_signal);
-}
-
-static double seconds(void)
-{
-    struct timespec now;
-
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
 static int terminal_width(void)
@@ -77,7 +69,7 @@ static void draw(const progress *bar, uint64_t done, uint64_t total, double elap
 static bool on_progress(void *context, uint64_t done, uint64_t total)
 {
     progress *bar = context;
-    double elapsed = seconds() - bar->started;
+    double elapsed = fsdp_seconds() - bar->started;
 
     if (bar->wanted && total > 0 && elapsed >= QUIET_SECONDS) {
         draw(bar, done, total, elapsed);
@@ -94,7 +86,7 @@ void start_progress(progress *bar, const arguments *args, const char *verb)
                                     .progress = on_progress,
                                     .progress_context = bar},
                       .verb = verb,
-                      .started = seconds(),
+                      .started = fsdp_seconds(),
                       .wanted = !args->quiet && isatty(STDERR_FILENO)};
 }
 

@@ -1,5 +1,4 @@
-#include "ranks.h"
-
+/* Running as one rank of an MPI job. MPI is loaded only then, so the command starts without it. */
 #include "job.h"
 #include "progress.h"
 
@@ -17,7 +16,7 @@ static const char *launched_ranks(void)
 {
     static const char *const names[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
 
-    for (size_t i = 0; i < COUNT_OF(names); i++)
+    for (size_t i = 0; i < FSDP_COUNT_OF(names); i++)
         if (getenv(names[i]))
             return getenv(names[i]);
     return "1";

@@ -18,13 +18,13 @@ void add_heading(table *t, const char *heading)
     t->headings[column] = heading;
 }
 
-void add_row(table *t)
+void add_row(table *t, char *name)
 {
     if (t->row_count == t->capacity) {
         t->capacity = 2 * t->capacity + 16;
         t->rows = must(realloc(t->rows, t->capacity * sizeof *t->rows));
     }
-    t->rows[t->row_count++] = (row){0};
+    t->rows[t->row_count++] = (row){.cells = {name}, .count = 1};
 }
 
 void add_cell(table *t, char *text)
@@ -90,11 +90,12 @@ static void print_rows(const table *t)
 
 void print_table(table *t)
 {
+    if (t->folds)
+        fold_table(t);
     if (t->row_count > 0)
         print_rows(t);
     for (size_t i = 0; i < t->row_count; i++)
         for (size_t k = 0; k < t->rows[i].count; k++)
             free(t->rows[i].cells[k]);
     free(t->rows);
-    *t = (table){0};
 }

@@ -15,14 +15,15 @@ typedef struct {
 /* Start from {0} and the headings. One that starts with '>' is for a column aligned right. */
 typedef struct {
     const char *headings[MAX_COLUMNS];
+    bool folds; /* see fold_table() */
     row *rows;
     size_t row_count, capacity;
 } table;
 
 void add_heading(table *t, const char *heading);
-void add_row(table *t);
 
-/* Adds to the last row, taking over the text, which must be safe for a terminal. */
+/* Both take over the text, which must be safe for a terminal. A cell goes into the last row. */
+void add_row(table *t, char *name);
 void add_cell(table *t, char *text);
 
 /* layers.0.w, layers.1.w and layers.2.w become layers.{0..2}.w, if their other cells agree. */

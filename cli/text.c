@@ -15,22 +15,16 @@ void *must(void *allocated)
     return allocated;
 }
 
-PRINTF_LIKE(1, 0) static char *formatted_from(const char *format, va_list args)
-{
-    char *text = NULL;
-
-    return must(vasprintf(&text, format, args) < 0 ? NULL : text);
-}
-
 char *formatted(const char *format, ...)
 {
     va_list args;
     char *text;
+    int size;
 
     va_start(args, format);
-    text = formatted_from(format, args);
+    size = vasprintf(&text, format, args);
     va_end(args);
-    return text;
+    return must(size < 0 ? NULL : text);
 }
 
 void extend(char **text, const char *format, ...)
@@ -63,32 +57,13 @@ char *escaped(const char *text, size_t size)
     return out;
 }
 
-PRINTF_LIKE(3, 0)
-static void print_line(FILE *out, const char *prefix, const char *format, va_list args)
+void print_line(FILE *out, const char *prefix, char *text)
 {
-    char *raw = formatted_from(format, args), *safe = escaped(raw, strlen(raw));
+    char *safe = escaped(text, strlen(text));
 
     fprintf(out, "%s%s\n", prefix, safe);
     free(safe);
-    free(raw);
-}
-
-void say(const char *format, ...)
-{
-    va_list args;
-
-    va_start(args, format);
-    print_line(stdout, "", format, args);
-    va_end(args);
-}
-
-void complain(const char *format, ...)
-{
-    va_list args;
-
-    va_start(args, format);
-    print_line(stderr, "fsdp-ckpt: ", format, args);
-    va_end(args);
+    free(text);
 }
 
 /* Three significant digits, in the largest of the units that leaves at least 1. */
@@ -117,24 +92,16 @@ phrase show_bytes(uint64_t bytes)
     return out;
 }
 
-phrase show_count(uint64_t count)
-{
-    phrase out;
-
-    if (count >= 1000000)
-        return scaled(count, 1000, (const char *[]){"K", "M", "B", "T", NULL});
-    if (count >= 1000)
-        snprintf(out.text, sizeof out.text, "%" PRIu64 ",%03" PRIu64, count / 1000, count % 1000);
-    else
-        snprintf(out.text, sizeof out.text, "%" PRIu64, count);
-    return out;
-}
-
 phrase show_some(uint64_t count, const char *noun)
 {
     phrase out;
 
-    snprintf(out.text, sizeof out.text, "%.24s %s%s", show_count(count).text, noun,
-             count == 1 ? "" : "s");
+    if (count >= 1000000)
+        out = scaled(count, 1000, (const char *[]){"K", "M", "B", "T", NULL});
+    else if (count >= 1000)
+        snprintf(out.text, sizeof out.text, "%" PRIu64 ",%03" PRIu64, count / 1000, count % 1000);
+    else
+        snprintf(out.text, sizeof out.text, "%" PRIu64, count);
+    sprintf(strchr(out.text, '\0'), " %.24s%s", noun, count == 1 ? "" : "s");
     return out;
 }

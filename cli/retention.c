@@ -1,6 +1,8 @@
-#include "list.h"
+/* The list and prune commands. */
 #include "job.h"
 #include "table.h"
+
+#include <fsdp/retention.h>
 
 #include <string.h>
 #include <time.h>
@@ -26,11 +28,15 @@ static void emit_saved(const fsdp_saved *saved, bool pruned)
     fsdp_json_close(json, '}');
 }
 
-void emit_history(const fsdp_history *history, bool pruned)
+static void emit_history(const arguments *args, const fsdp_history *history)
 {
+    bool pruned = args->keep > 0;
     const fsdp_saved *saved;
     fsdp_error err;
 
+    fsdp_json_open(json, NULL, '{');
+    if (pruned)
+        fsdp_json_put_bool(json, "dry_run", args->dry_run);
     if (fsdp_history_find_latest(&saved, history, &err) != FSDP_OK)
         fsdp_json_put_string(json, "latest_error", err.message);
     fsdp_json_put_string(json, "latest", saved ? saved->path : NULL);
@@ -38,6 +44,7 @@ void emit_history(const fsdp_history *history, bool pruned)
     for (size_t i = 0; (saved = fsdp_history_entry(history, i)); i++)
         emit_saved(saved, pruned);
     fsdp_json_close(json, ']');
+    fsdp_json_close(json, '}');
 }
 
 static char *show_time(int64_t time_ns)
@@ -59,8 +66,7 @@ static void print_history(const char *root, const fsdp_history *history)
     fsdp_status st = fsdp_history_find_latest(&latest, history, &err);
 
     for (size_t i = 0; (saved = fsdp_history_entry(history, i)); i++) {
-        add_row(&t);
-        add_cell(&t, escaped(saved->name, strlen(saved->name)));
+        add_row(&t, escaped(saved->name, strlen(saved->name)));
         add_cell(&t, saved->has_step ? formatted("%" PRId64, saved->step) : formatted("-"));
         add_cell(&t, formatted("%s%s%s", fsdp_condition_name(saved->condition),
                                saved->is_abandoned ? ", abandoned" : "",
@@ -109,7 +115,7 @@ static void print_latest(const fsdp_history *history, const fsdp_saved *latest)
         puts(latest->path);
 }
 
-static int run(const arguments *args)
+static int list(const arguments *args)
 {
     const char *root = args->operands[0];
     const fsdp_saved *latest = NULL;
@@ -119,19 +125,16 @@ static int run(const arguments *args)
 
     if (fsdp_list_checkpoints(&history, root, &err) != FSDP_OK)
         return trouble(args, "%s", err.message);
-    if (args->latest && fsdp_history_find_latest(&latest, history, &err) != FSDP_OK) {
+    if (args->latest && fsdp_history_find_latest(&latest, history, &err) != FSDP_OK)
         status = trouble(args, "%s", err.message);
-    } else if (args->latest && !latest) {
+    else if (args->latest && !latest)
         status = trouble(args, "%s holds no complete checkpoint", root);
-    } else if (args->json) {
-        fsdp_json_open(json, NULL, '{');
-        emit_history(history, false);
-        fsdp_json_close(json, '}');
-    } else if (latest) {
+    else if (args->json)
+        emit_history(args, history);
+    else if (latest)
         print_latest(history, latest);
-    } else {
+    else
         print_history(root, history);
-    }
     fsdp_history_free(history);
     return status;
 }
@@ -147,4 +150,55 @@ const command list_command = {
         "With --latest, it exits with 2 if none is complete, or if it cannot tell which is last.",
     .examples = "  fsdp-ckpt list runs/7b\n"
                 "  fsdp-ckpt verify \"$(fsdp-ckpt list runs/7b --latest)\"",
-    .run = run};
+    .run = list};
+
+static void print_outcome(const arguments *args, const fsdp_history *history)
+{
+    const char *verb = args->dry_run ? "would remove" : "removed";
+    const fsdp_saved *saved;
+    size_t count = 0, removed = 0;
+
+    for (; (saved = fsdp_history_entry(history, count)); count++) {
+        if (saved->removed)
+            say("%s %s (%s)", verb, saved->path, show_bytes(saved->bytes).text);
+        else if (saved->note)
+            say("spared %s: %s", saved->path, saved->note);
+        removed += saved->removed;
+    }
+    say("%s: %s %zu of %s", args->operands[0], verb, removed, show_some(count, "checkpoint").text);
+}
+
+static int prune(const arguments *args)
+{
+    fsdp_prune_options options = {.size = sizeof options,
+                                  .flags = args->dry_run ? FSDP_PRUNE_DRY_RUN : 0};
+    fsdp_history *history;
+    fsdp_error err;
+
+    if (args->keep == 0)
+        return trouble(args, "prune needs --keep N, with N at least 1");
+    if (fsdp_prune(&history, args->operands[0], args->keep, &options, &err) != FSDP_OK)
+        return trouble(args, "%s", err.message);
+    if (args->json)
+        emit_history(args, history);
+    else
+        print_outcome(args, history);
+    fsdp_history_free(history);
+    return EXIT_FINE;
+}
+
+const command prune_command = {
+    .name = "prune",
+    .bit = FOR_PRUNE,
+    .operands = {"ROOT"},
+    .summary = "remove all but the newest checkpoints in a directory",
+    .details =
+        "Removes the complete HDF5 checkpoints in ROOT, but for those of the N highest steps.\n"
+        "Those without optimizer state count apart, and a single one that is left is verified\n"
+        "first. It removes a killed save once a later checkpoint has committed. It spares what\n"
+        "is damaged or being saved to, a name such as best among numbered ones, an abandoned\n"
+        "step until the run has passed it, what a symbolic link in ROOT leads to, and\n"
+        "everything that fsdp-ckpt did not write.",
+    .examples = "  fsdp-ckpt prune runs/7b --keep 3 --dry-run\n"
+                "  ln -s step-4000 runs/7b/best && fsdp-ckpt prune runs/7b --keep 3",
+    .run = prune};
