@@ -7,7 +7,6 @@ format_sources += files(
   'archive/pickler.c',
   'archive/placements.c',
   'archive/repickle.c',
-  'archive/subclass.c',
   'archive/tree.c',
   'foreign.c',
   'join/finish.c',

@@ -4,6 +4,7 @@
 #include "tensor/dtype.h"
 #include "util/crc.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define MAX_WRAPPERS 8
@@ -135,18 +136,14 @@ fsdp_status fsdp_archive_storage(fsdp_storage_ref *out, const fsdp_archive *arch
     const fsdp_py *id = fsdp_py_is(persistent, FSDP_PY_PERSISTENT) ? persistent->id : NULL;
     const char *class_name = fsdp_py_global(fsdp_py_item(id, 1), NULL);
     const char *key = fsdp_py_string(fsdp_py_item(id, 2));
-    fsdp_buf name = {0};
+    char name[sizeof "data/" + FSDP_MAX_KEY_SIZE];
     fsdp_status st;
 
     if (!class_name || !key)
         return malformed(err);
     st = storage_type(out, class_name, err);
-    fsdp_buf_printf(&name, "data/%.*s", FSDP_MAX_KEY_SIZE, key);
-    if (st == FSDP_OK)
-        st = name.failed ? fsdp_fail_memory(err)
-                         : fsdp_zip_find(&out->entry, &archive->zip, name.data, err);
-    fsdp_buf_free(&name);
-    return st;
+    snprintf(name, sizeof name, "data/%.*s", FSDP_MAX_KEY_SIZE, key);
+    return st == FSDP_OK ? fsdp_zip_find(&out->entry, &archive->zip, name, err) : st;
 }
 
 static const char *rebuilder(const fsdp_py *function)

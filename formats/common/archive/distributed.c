@@ -1,5 +1,5 @@
-/* Both are pickled as _rebuild_from_type_v2(_rebuild_wrapper_subclass, class, (class, dtype, shape,
- * ...), state). */
+/* Like any wrapper subclass, both are pickled as _rebuild_from_type_v2(_rebuild_wrapper_subclass,
+ * class, (class, dtype, shape, strides, ...), state). */
 #include "formats/common/archive/distributed.h"
 
 #include "formats/common/archive/archive.h"
@@ -23,6 +23,18 @@ static bool is_class(const fsdp_py *py, const char *name)
 bool fsdp_py_is_distributed(const fsdp_py *py)
 {
     return is_class(py, "DTensor") || is_class(py, "ShardedTensor");
+}
+
+bool fsdp_py_is_subclass(const fsdp_py *py)
+{
+    const char *rebuilder = fsdp_py_global(fsdp_py_arg(py, 0), "torch._utils");
+    const fsdp_py *args = fsdp_py_arg(py, 2);
+
+    return fsdp_py_calls(py, "torch._tensor", "_rebuild_from_type_v2") && rebuilder &&
+           strcmp(rebuilder, "_rebuild_wrapper_subclass") == 0 && !fsdp_py_is_distributed(py) &&
+           fsdp_py_global(fsdp_py_arg(py, 1), NULL) &&
+           fsdp_py_global(fsdp_py_item(args, 1), "torch") && fsdp_py_item(args, 3) &&
+           fsdp_py_is(fsdp_py_arg(py, 3), FSDP_PY_DICT);
 }
 
 static void learn(fsdp_job_facts *facts, const fsdp_py *rank, uint64_t world_size)

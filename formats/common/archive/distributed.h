@@ -30,6 +30,9 @@ typedef struct fsdp_distributed {
 
 bool fsdp_py_is_distributed(const fsdp_py *py);
 
+/* Any other wrapper subclass whose state is a dict of attributes, such as a quantised weight. */
+bool fsdp_py_is_subclass(const fsdp_py *py);
+
 /* A placement that does not say exactly where the parts lie is FSDP_ERR_UNSUPPORTED. */
 fsdp_status fsdp_distributed_read(fsdp_distributed *out, fsdp_job_facts *facts, const fsdp_py *py,
                                   fsdp_error *err);

@@ -2,6 +2,7 @@
 
 #include "copy/source.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define MAGIC "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19."
@@ -76,7 +77,7 @@ static fsdp_status next_storage(reader *r, const char *key, fsdp_error *err)
 {
     fsdp_zip *zip = &r->archive->zip;
     uint64_t count = 0, element_size, size;
-    fsdp_buf name = {0};
+    char name[sizeof "data/" + FSDP_MAX_KEY_SIZE];
     fsdp_status st;
     size_t number;
 
@@ -94,11 +95,9 @@ static fsdp_status next_storage(reader *r, const char *key, fsdp_error *err)
     if (__builtin_mul_overflow(count, element_size, &size) ||
         !fsdp_within(r->at, size, zip->range->size))
         return fsdp_damaged(err, "the file is truncated");
-    fsdp_buf_printf(&name, "data/%.*s", FSDP_MAX_KEY_SIZE, key);
-    st = name.failed ? fsdp_fail_memory(err) : fsdp_zip_add_bare(zip, name.data, r->at, size, err);
+    snprintf(name, sizeof name, "data/%.*s", FSDP_MAX_KEY_SIZE, key);
     r->at += size;
-    fsdp_buf_free(&name);
-    return st;
+    return fsdp_zip_add_bare(zip, name, r->at - size, size, err);
 }
 
 /* A salvage makes do with those before any damage. */

@@ -166,7 +166,7 @@ fsdp_status fsdp_packer_write(fsdp_sink *sink, const fsdp_window *window, fsdp_e
     return fsdp_files_blame(p->files, a->place.file, st, err);
 }
 
-fsdp_status fsdp_packer_finish(fsdp_buf *receipt, fsdp_sink *sink, const uint64_t *crcs,
+fsdp_status fsdp_packer_finish(fsdp_buf *shard_info, fsdp_sink *sink, const uint64_t *crcs,
                                fsdp_error *err)
 {
     const fsdp_packer *p = (const fsdp_packer *)sink;

@@ -6,13 +6,12 @@
 #include "copy/sink.h"
 #include "formats/common/archive/pickler.h"
 
-/* The first member of a sink that adds seal() and release() to the functions below. */
+/* The first member of a sink that adds build_manifest() and release() to the functions below. */
 typedef struct fsdp_packer {
     fsdp_sink sink;
     fsdp_files *files;
     fsdp_pickler pickler;
-    fsdp_buf listed;               /* unless empty, a further entry of each archive: see
-                                      formats/common/archive/listed.h */
+    fsdp_buf listed;               /* unless empty, a further entry of each archive: see listed.h */
     size_t first_file, file_count; /* those that this process writes; all are laid out */
 
     fsdp_arena arena;
@@ -45,7 +44,7 @@ fsdp_status fsdp_packer_start(fsdp_packer *packer, fsdp_error *err);
 void fsdp_packer_describe(fsdp_run *run, const fsdp_sink *sink, const fsdp_item *item,
                           size_t index);
 fsdp_status fsdp_packer_write(fsdp_sink *sink, const fsdp_window *window, fsdp_error *err);
-fsdp_status fsdp_packer_finish(fsdp_buf *receipt, fsdp_sink *sink, const uint64_t *crcs,
+fsdp_status fsdp_packer_finish(fsdp_buf *shard_info, fsdp_sink *sink, const uint64_t *crcs,
                                fsdp_error *err);
 void fsdp_packer_clear(fsdp_packer *packer);
 

@@ -3,11 +3,11 @@
 #include "formats/common/archive/legacy.h"
 #include "formats/common/archive/listed.h"
 #include "formats/common/archive/repickle.h"
-#include "formats/common/archive/subclass.h"
 #include "formats/common/pickle/numpy.h"
 #include "formats/common/source/pieces.h"
 #include "util/crc.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -86,7 +86,7 @@ static fsdp_status convert_long(fsdp_node **out, converter *c, const fsdp_py *py
         out, c->bytes.failed ? NULL : fsdp_node_new_decimal(c->tree->arena, c->bytes.data), err);
 }
 
-static void name_class(fsdp_buf *out, const fsdp_py *py)
+static void name_class(char *out, size_t size, const fsdp_py *py)
 {
     static const char *const builtins[] = {[FSDP_PY_LONG] = "int",
                                            [FSDP_PY_BYTEARRAY] = "bytearray",
@@ -101,9 +101,9 @@ static void name_class(fsdp_buf *out, const fsdp_py *py)
     if (py->type == FSDP_PY_CALL && py->call->callee->type == FSDP_PY_GLOBAL)
         py = py->call->callee;
     if (py->type == FSDP_PY_GLOBAL)
-        fsdp_buf_printf(out, "%.200s.%.200s", py->global.module, py->global.name);
+        snprintf(out, size, "%.200s.%.200s", py->global.module, py->global.name);
     else
-        fsdp_buf_text(out, builtins[py->type]);
+        snprintf(out, size, "%s", builtins[py->type]);
 }
 
 /* Gives an unreadable node, which says in which file it is. */
@@ -121,19 +121,15 @@ static fsdp_status refuse(fsdp_node **out, converter *c, fsdp_error *cause, fsdp
 
 static fsdp_status convert_opaque(fsdp_node **out, converter *c, fsdp_py *py, fsdp_error *err)
 {
-    fsdp_buf name = {0};
+    char name[512];
     fsdp_error cause;
-    fsdp_node *node;
 
     c->bytes.size = 0;
     if (fsdp_repickle(&c->bytes, &c->budget, c->archive, py, &cause) != FSDP_OK)
         return refuse(out, c, &cause, err);
-    name_class(&name, py);
-    node = name.failed ? NULL
-                       : fsdp_node_new_object(c->tree->arena, fsdp_buf_string(&name), c->bytes.data,
-                                              c->bytes.size);
-    fsdp_buf_free(&name);
-    return fsdp_node_made(out, node, err);
+    name_class(name, sizeof name, py);
+    return fsdp_node_made(
+        out, fsdp_node_new_object(c->tree->arena, name, c->bytes.data, c->bytes.size), err);
 }
 
 static fsdp_status make_piece(fsdp_piece *out, converter *c, const fsdp_view *view, fsdp_error *err)
@@ -171,7 +167,7 @@ static fsdp_status read_dense(fsdp_tensor **out, converter *c, const fsdp_py *py
     return st == FSDP_OK ? make_whole(out, c, &view, &piece, err) : st;
 }
 
-/* A NumPy array's elements are inside the pickle, and often encoded, so its store is a copy of
+/* A NumPy array's elements are inside the pickle, and often encoded, so its storage is a copy of
  * `c->bytes`. They have passed the pickle's CRC, if it has one. */
 static fsdp_tensor_storage *store_in_memory(converter *c, const fsdp_zip_entry *entry)
 {
@@ -310,20 +306,35 @@ static fsdp_status convert_items(fsdp_node **out, converter *c, fsdp_node_type t
     return st;
 }
 
-/* Sets *out to NULL unless it is a subclass with inner tensors. */
+#define PY_STRING(string) (&(fsdp_py){.type = FSDP_PY_STR, .text = {string, strlen(string)}})
+
+/* A subclass with inner tensors becomes a dict: its class, shape, strides and dtype, under the keys
+ * of a native save's record, and then its attributes. Sets *out as convert_items() does. */
 static fsdp_status convert_subclass(fsdp_node **out, converter *c, const fsdp_py *py,
                                     fsdp_error *err)
 {
-    fsdp_arena scratch = {0};
-    fsdp_py *record;
-    fsdp_status st = fsdp_subclass_record(&record, &scratch, py, err);
+    const fsdp_py *type = fsdp_py_arg(py, 1), *args = fsdp_py_arg(py, 2),
+                  *state = fsdp_py_arg(py, 3);
+    fsdp_py record = {.type = FSDP_PY_DICT}, class_name = {.type = FSDP_PY_STR};
+    fsdp_py *head[] = {PY_STRING("__record__"), &class_name,
+                       PY_STRING("__shape__"),  fsdp_py_item(args, 2),
+                       PY_STRING("__stride__"), fsdp_py_item(args, 3),
+                       PY_STRING("__dtype__"),  PY_STRING(fsdp_py_item(args, 1)->global.name)};
+    fsdp_buf name = {0}, items = {0};
+    fsdp_status st;
 
-    *out = NULL;
-    if (st == FSDP_OK && record)
-        st = spend(c, record->items.count, err);
-    if (st == FSDP_OK && record)
-        st = convert_items(out, c, FSDP_NODE_DICT, record, err);
-    fsdp_arena_free(&scratch);
+    fsdp_buf_printf(&name, "%s:%s", type->global.module, type->global.name);
+    class_name.text.data = name.data;
+    class_name.text.size = name.size;
+    fsdp_buf_add(&items, head, sizeof head);
+    fsdp_buf_add(&items, state->items.at, state->items.count * sizeof(fsdp_py *));
+    record.items.at = (fsdp_py **)items.data;
+    record.items.count = (uint32_t)(items.size / sizeof(fsdp_py *));
+    st = name.failed || items.failed ? fsdp_fail_memory(err) : spend(c, record.items.count, err);
+    if (st == FSDP_OK)
+        st = convert_items(out, c, FSDP_NODE_DICT, &record, err);
+    fsdp_buf_free(&name);
+    fsdp_buf_free(&items);
     return st;
 }
 
@@ -336,7 +347,7 @@ static fsdp_status convert_other(fsdp_node **out, converter *c, fsdp_py *py, fsd
 
     *out = NULL;
     if (fsdp_py_is_tensor(py)) {
-        st = convert_subclass(out, c, py, err);
+        st = fsdp_py_is_subclass(py) ? convert_subclass(out, c, py, err) : FSDP_OK;
         return st != FSDP_OK || *out ? st : convert_tensor(out, c, py, err);
     }
     if (fsdp_py_calls(py, "torch", "Size") && fsdp_py_is(fsdp_py_arg(py, 0), FSDP_PY_TUPLE))

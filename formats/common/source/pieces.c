@@ -66,7 +66,7 @@ fsdp_status fsdp_piece_locate(fsdp_piece *piece, fsdp_source *source, fsdp_dtype
     fsdp_range_close(&range);
     if (st != FSDP_OK)
         return fsdp_files_blame(source->files, archive->file, st, err);
-    /* A new store, since copies of the piece go on using the old one. */
+    /* A new storage, since copies of the piece go on using the old one. */
     located = fsdp_tensor_storage_new(source, archive, &view.entry);
     return located ? fsdp_piece_make(piece, source, located, &view, err) : fsdp_fail_memory(err);
 }
@@ -75,7 +75,7 @@ static fsdp_status compare_bytes(bool *out, fsdp_source *source, const fsdp_piec
                                  fsdp_dtype dtype, const fsdp_box *box, fsdp_error *err)
 {
     uint64_t size = fsdp_box_volume(box) * fsdp_dtype_size(dtype);
-    fsdp_buf bytes = {0}, staging = {0};
+    fsdp_buf bytes = {0}, scratch = {0};
     char *room = fsdp_buf_reuse(&bytes, 2 * COMPARE_STEP);
     fsdp_status st = fsdp_buf_check(&bytes, err);
     fsdp_range ranges[2] = {0};
@@ -94,14 +94,14 @@ static fsdp_status compare_bytes(bool *out, fsdp_source *source, const fsdp_piec
         for (size_t i = 0; st == FSDP_OK && i < 2; i++)
             st = fsdp_files_blame(
                 source->files, pair[i].store->archive.file,
-                fsdp_view_read(room + i * step, &views[i], &ranges[i], at, step, &staging, err),
+                fsdp_view_read(room + i * step, &views[i], &ranges[i], at, step, &scratch, err),
                 err);
         *out = st == FSDP_OK && memcmp(room, room + step, step) == 0;
     }
     fsdp_range_close(&ranges[0]);
     fsdp_range_close(&ranges[1]);
     fsdp_buf_free(&bytes);
-    fsdp_buf_free(&staging);
+    fsdp_buf_free(&scratch);
     return st;
 }
 

@@ -20,12 +20,12 @@ static inline const fsdp_piece *fsdp_piece_of(const fsdp_tensor *tensor, size_t 
 fsdp_status fsdp_piece_make(fsdp_piece *out, fsdp_source *source, fsdp_tensor_storage *store,
                             const fsdp_view *view, fsdp_error *err);
 
-/* The view of a piece that fills `box`. `range` is its store's archive, which is read if the store
- * is not located. */
+/* The view of a piece that fills `box`. `range` is its storage's archive, which is read if the
+ * storage is not located. */
 fsdp_status fsdp_piece_view(fsdp_view *out, const fsdp_piece *piece, fsdp_range *range,
                             fsdp_dtype dtype, const fsdp_box *box, fsdp_error *err);
 
-/* Locates the piece's store, if need be. Only while the source is being opened. */
+/* Locates the piece's storage, if need be. Only while the source is being opened. */
 fsdp_status fsdp_piece_locate(fsdp_piece *piece, fsdp_source *source, fsdp_dtype dtype,
                               const fsdp_box *box, fsdp_error *err);
 

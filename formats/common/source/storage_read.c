@@ -1,10 +1,10 @@
-/* A zip entry has one CRC for all its bytes. Usually a piece is its entry, but for some padding,
+/* Reading pieces out of storages, and checking their CRCs.
+ *
+ * A zip entry has one CRC for all its bytes. Usually a piece is its entry, but for some padding,
  * and the CRC is summed up from the reads and compared when the last byte has gone by. If the piece
  * is read only in part, the job must see to the rest: other ranks read it, or
  * fsdp_read_into_memory() does. Any other entry is checked in a pass of its own, before a byte of
- * it is delivered. Either way the store keeps the verdict. */
-#include "formats/common/source/storage_read.h"
-
+ * it is delivered. Either way the storage keeps the verdict. */
 #include "formats/common/source/pieces.h"
 #include "util/crc.h"
 
@@ -82,7 +82,7 @@ uint64_t fsdp_storages_end_tensor(void *reader)
 /* A piece that is its whole entry is summed up even if there is a verdict, as that costs no
  * reading. So is any that ranks share, since the sums of the others are no use without ours. */
 static fsdp_status plan_check(open_piece *piece, const tensor_reader *r, fsdp_source *source,
-                              fsdp_buf *staging, fsdp_error *err)
+                              fsdp_buf *scratch, fsdp_error *err)
 {
     const fsdp_zip_entry *entry = &piece->view.entry;
     fsdp_tensor_storage *store = piece->store;
@@ -98,7 +98,7 @@ static fsdp_status plan_check(open_piece *piece, const tensor_reader *r, fsdp_so
     piece->is_checked = !piece->sums_crc || known == FSDP_MATCHES;
     return piece->sums_crc
                ? FSDP_OK
-               : fsdp_tensor_storage_check(source, store, &piece->range, entry, staging, err);
+               : fsdp_tensor_storage_check(source, store, &piece->range, entry, scratch, err);
 }
 
 /* For a large compressed archive only. If memory is short, the next read finds them again. */
@@ -150,13 +150,6 @@ static fsdp_status prepare(open_piece *piece, tensor_reader *r, fsdp_source *sou
     return st == FSDP_OK ? plan_check(piece, r, source, request->workspace->state, err) : st;
 }
 
-static fsdp_status remember(open_piece *piece, fsdp_status st, const fsdp_error *err)
-{
-    if (st == FSDP_ERR_DAMAGED && err && !piece->damage)
-        piece->damage = strdup(err->message);
-    return st;
-}
-
 static fsdp_status get_piece(open_piece **out, fsdp_source *source, const fsdp_request *request,
                              fsdp_error *err)
 {
@@ -167,8 +160,9 @@ static fsdp_status get_piece(open_piece **out, fsdp_source *source, const fsdp_r
     pthread_mutex_lock(&r->lock);
     if (!*piece) {
         *piece = calloc(1, sizeof **piece);
-        st = *piece ? remember(*piece, prepare(*piece, r, source, request, err), err)
-                    : fsdp_fail_memory(err);
+        st = *piece ? prepare(*piece, r, source, request, err) : fsdp_fail_memory(err);
+        if (st == FSDP_ERR_DAMAGED && err)
+            (*piece)->damage = strdup(err->message);
         if (st != FSDP_OK && *piece && !(*piece)->damage)
             close_piece(r, request->piece);
     } else if ((*piece)->damage) {
@@ -209,16 +203,16 @@ static fsdp_status sum_request(uint32_t *out, open_piece *piece, const fsdp_requ
 {
     const fsdp_zip_entry *entry = &piece->view.entry;
     uint64_t start = piece->view.start, end = start + request->offset + request->size;
-    fsdp_buf *staging = request->workspace->state;
+    fsdp_buf *scratch = request->workspace->state;
     uint32_t before = 0, after = 0;
     fsdp_status st;
 
     *out = fsdp_crc32_shift(fsdp_crc32(0, request->data, request->size), entry->size - end);
     if (end < start + piece->size)
         return FSDP_OK;
-    st = fsdp_zip_sum(&after, &piece->range, entry->offset + end, entry->size - end, staging, err);
+    st = fsdp_zip_sum(&after, &piece->range, entry->offset + end, entry->size - end, scratch, err);
     if (st == FSDP_OK)
-        st = fsdp_zip_sum(&before, &piece->range, entry->offset, start, staging, err);
+        st = fsdp_zip_sum(&before, &piece->range, entry->offset, start, scratch, err);
     *out ^= fsdp_crc32_shift(before, entry->size - start) ^ after ^ entry->crc;
     return st;
 }
@@ -246,9 +240,9 @@ static fsdp_status add_to_crc(open_piece *piece, const fsdp_request *request, fs
     return st;
 }
 
-static void clear_staging(void *staging)
+static void clear_scratch(void *scratch)
 {
-    fsdp_buf_free(staging);
+    fsdp_buf_free(scratch);
 }
 
 fsdp_status fsdp_storages_read(fsdp_source *source, fsdp_request *request, fsdp_error *err)
@@ -257,7 +251,7 @@ fsdp_status fsdp_storages_read(fsdp_source *source, fsdp_request *request, fsdp_
     open_piece *piece;
     fsdp_status st;
 
-    if (!fsdp_workspace_get(workspace, sizeof(fsdp_buf), clear_staging))
+    if (!fsdp_workspace_get(workspace, sizeof(fsdp_buf), clear_scratch))
         return fsdp_fail_memory(err);
     st = get_piece(&piece, source, request, err);
     if (st == FSDP_OK && request->tensor->sequential)

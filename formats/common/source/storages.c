@@ -1,7 +1,6 @@
 #include "formats/common/source/storages.h"
 
 #include "formats/common/source/pieces.h"
-#include "formats/common/source/storage_read.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -19,7 +18,7 @@ typedef struct {
     fsdp_buf passes; /* of the storages that are checked on their own */
     bool is_selection;
     uint64_t expansion;
-    pthread_mutex_t locks[LOCK_COUNT]; /* held during a store's pass, and shared out by address */
+    pthread_mutex_t locks[LOCK_COUNT]; /* held during a storage's pass, and shared out by address */
 } state;
 
 static data_file *file_of(const fsdp_source *source, size_t file)
@@ -75,14 +74,8 @@ bool fsdp_tensor_storage_sums(const fsdp_tensor_storage *store, const fsdp_zip_e
            (size >= store->used && entry->size / 2 <= size + CHEAP_SLACK / 2);
 }
 
-/* In its file. */
-static uint64_t place_of(const fsdp_tensor_storage *store)
-{
-    return store->archive.offset + (store->archive.is_zstd ? 0 : store->entry.offset);
-}
-
 static fsdp_status check(fsdp_source *source, fsdp_tensor_storage *store, fsdp_range *range,
-                         const fsdp_zip_entry *entry, fsdp_buf *staging, fsdp_error *err)
+                         const fsdp_zip_entry *entry, fsdp_buf *scratch, fsdp_error *err)
 {
     pthread_mutex_t *lock = &((state *)source->state)->locks[(uintptr_t)store % LOCK_COUNT];
     fsdp_status st = FSDP_OK;
@@ -90,7 +83,7 @@ static fsdp_status check(fsdp_source *source, fsdp_tensor_storage *store, fsdp_r
 
     pthread_mutex_lock(lock);
     if (store->verdict == FSDP_NOT_COMPARED) {
-        st = fsdp_zip_sum(&crc, range, entry->offset, entry->size, staging, err);
+        st = fsdp_zip_sum(&crc, range, entry->offset, entry->size, scratch, err);
         if (st == FSDP_OK)
             store->verdict = crc == entry->crc ? FSDP_MATCHES : FSDP_DIFFERS;
     }
@@ -100,22 +93,28 @@ static fsdp_status check(fsdp_source *source, fsdp_tensor_storage *store, fsdp_r
 
 fsdp_status fsdp_tensor_storage_check(fsdp_source *source, fsdp_tensor_storage *store,
                                       fsdp_range *range, const fsdp_zip_entry *entry,
-                                      fsdp_buf *staging, fsdp_error *err)
+                                      fsdp_buf *scratch, fsdp_error *err)
 {
     if (store->has_pass && source->makes_passes)
         return FSDP_OK;
-    return check(source, store, range, entry, staging, err);
+    return check(source, store, range, entry, scratch, err);
 }
 
-static fsdp_status check_located(fsdp_source *source, fsdp_tensor_storage *store, fsdp_buf *staging,
+/* An error says `what` the storage is, and where in its file. */
+static fsdp_status check_located(fsdp_source *source, fsdp_tensor_storage *store, const char *what,
                                  fsdp_error *err)
 {
+    uint64_t place = store->archive.offset + (store->archive.is_zstd ? 0 : store->entry.offset);
+    fsdp_buf scratch = {0};
     fsdp_range range;
     fsdp_status st = fsdp_range_open(&range, source->files, &store->archive, err);
 
     if (st == FSDP_OK)
-        st = check(source, store, &range, &store->entry, staging, err);
+        st = check(source, store, &range, &store->entry, &scratch, err);
     fsdp_range_close(&range);
+    fsdp_buf_free(&scratch);
+    if (st == FSDP_ERR_DAMAGED)
+        fsdp_error_prefix(err, "%s at byte %" PRIu64, what, place);
     return st;
 }
 
@@ -128,31 +127,9 @@ static fsdp_status make_pass(fsdp_source *source, size_t index, fsdp_error *err)
 {
     fsdp_tensor_storage *store =
         ((fsdp_tensor_storage **)((const state *)source->state)->passes.data)[index];
-    fsdp_buf staging = {0};
-    fsdp_status st = check_located(source, store, &staging, err);
+    fsdp_status st = check_located(source, store, "the tensors' storage", err);
 
-    fsdp_buf_free(&staging);
-    if (st == FSDP_ERR_DAMAGED)
-        fsdp_error_prefix(err, "the tensors' storage at byte %" PRIu64, place_of(store));
     return fsdp_files_blame(source->files, store->archive.file, st, err);
-}
-
-/* Those that no tensor is read from. */
-static fsdp_status check_other_storages(fsdp_source *source, size_t file, fsdp_error *err)
-{
-    fsdp_buf staging = {0};
-    fsdp_status st = FSDP_OK;
-
-    for (fsdp_tensor_storage *s = file_of(source, file)->storages; st == FSDP_OK && s;
-         s = s->next) {
-        if (!s->entry.has_crc || s->used > 0)
-            continue;
-        st = check_located(source, s, &staging, err);
-        if (st == FSDP_ERR_DAMAGED)
-            fsdp_error_prefix(err, "the spare copy or padding at byte %" PRIu64, place_of(s));
-    }
-    fsdp_buf_free(&staging);
-    return st;
 }
 
 static fsdp_status check_file(fsdp_source *source, size_t file, bool thorough, fsdp_error *err)
@@ -166,7 +143,11 @@ static fsdp_status check_file(fsdp_source *source, size_t file, bool thorough, f
                             size, f->size);
     if (st != FSDP_OK || !thorough || ((const state *)source->state)->is_selection)
         return st;
-    return check_other_storages(source, file, err);
+    /* Those that no tensor is read from. */
+    for (fsdp_tensor_storage *store = f->storages; st == FSDP_OK && store; store = store->next)
+        if (store->entry.has_crc && store->used == 0)
+            st = check_located(source, store, "the spare copy or padding", err);
+    return st;
 }
 
 /* Lists the storages whose CRC cannot be summed up from a piece's reads. One that there is no

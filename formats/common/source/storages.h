@@ -48,10 +48,16 @@ fsdp_tensor_storage *fsdp_tensor_storage_new(fsdp_source *source, const fsdp_ext
 bool fsdp_tensor_storage_sums(const fsdp_tensor_storage *store, const fsdp_zip_entry *entry,
                               uint64_t size);
 
-/* Compares the CRC of the store's entry in a pass of its own, unless there is a verdict already, or
- * the job makes that pass itself. `range` is the store's archive. */
+/* Compares the CRC of the storage's entry in a pass of its own, unless there is a verdict already,
+ * or the job makes that pass itself. `range` is the storage's archive. */
 fsdp_status fsdp_tensor_storage_check(fsdp_source *source, fsdp_tensor_storage *store,
                                       fsdp_range *range, const fsdp_zip_entry *entry,
-                                      fsdp_buf *staging, fsdp_error *err);
+                                      fsdp_buf *scratch, fsdp_error *err);
+
+/* The source's begin(), read() and end(), in storage_read.c. */
+fsdp_status fsdp_storages_begin_tensor(void **reader, fsdp_source *source,
+                                       const fsdp_tensor *tensor, fsdp_error *err);
+fsdp_status fsdp_storages_read(fsdp_source *source, fsdp_request *request, fsdp_error *err);
+uint64_t fsdp_storages_end_tensor(void *reader);
 
 #endif

@@ -35,7 +35,7 @@ static fsdp_status read_range(void *range, uint64_t offset, size_t size, void *d
 }
 
 static fsdp_status read_strided(char *data, const fsdp_view *view, fsdp_range *range,
-                                uint64_t offset, size_t size, fsdp_buf *staging, fsdp_error *err)
+                                uint64_t offset, size_t size, fsdp_buf *scratch, fsdp_error *err)
 {
     size_t element_size = fsdp_dtype_size(view->dtype);
     fsdp_box whole = fsdp_box_make(view->ndim, NULL, view->shape), parts[FSDP_MAX_RANGE_BOXES];
@@ -44,7 +44,7 @@ static fsdp_status read_strided(char *data, const fsdp_view *view, fsdp_range *r
                               .element_size = element_size,
                               .read = read_range,
                               .context = range,
-                              .staging = staging};
+                              .staging = scratch};
     fsdp_status st = FSDP_OK;
 
     for (size_t i = 0; st == FSDP_OK && i < count; i++) {
@@ -84,12 +84,12 @@ static void apply_signs(unsigned char *data, size_t size, const fsdp_view *view)
 }
 
 fsdp_status fsdp_view_read(void *data, const fsdp_view *view, fsdp_range *range, uint64_t offset,
-                           size_t size, fsdp_buf *staging, fsdp_error *err)
+                           size_t size, fsdp_buf *scratch, fsdp_error *err)
 {
     fsdp_status st =
         fsdp_view_is_row_major(view)
             ? fsdp_range_read(range, view->entry.offset + view->start + offset, size, data, err)
-            : read_strided(data, view, range, offset, size, staging, err);
+            : read_strided(data, view, range, offset, size, scratch, err);
 
     if (st == FSDP_OK && view->negated && !fsdp_dtype_is_float(view->dtype))
         negate_integers(data, size, fsdp_dtype_size(view->dtype));

@@ -23,8 +23,8 @@ bool fsdp_view_is_plain(const fsdp_view *view);
 /* Whether its shape is the box's extent. */
 bool fsdp_view_fills(const fsdp_view *view, const fsdp_box *box);
 
-/* Reads the view's row-major bytes from `offset`, unchecked. `staging` is scratch space. */
+/* Reads the view's row-major bytes from `offset`, unchecked. */
 fsdp_status fsdp_view_read(void *data, const fsdp_view *view, fsdp_range *range, uint64_t offset,
-                           size_t size, fsdp_buf *staging, fsdp_error *err);
+                           size_t size, fsdp_buf *scratch, fsdp_error *err);
 
 #endif
