@@ -53,29 +53,6 @@ static fsdp_buf *heap_if_long(fsdp_buf *heap, const fsdp_node *node)
     return node->text.size > MAX_INLINE_SIZE ? heap : NULL;
 }
 
-/* False if plain JSON cannot say it exactly. */
-static bool print_plain(printer *p, fsdp_buf *heap, const fsdp_node *node)
-{
-    fsdp_json_writer *w = &p->json;
-
-    if (node->type == FSDP_NODE_NONE)
-        fsdp_json_put_raw(w, NULL, "null");
-    else if (node->type == FSDP_NODE_BOOL)
-        fsdp_json_put_bool(w, NULL, node->integer != 0);
-    else if (node->type == FSDP_NODE_INT && !node->big)
-        fsdp_json_put_int(w, NULL, node->integer);
-    else if (node->type == FSDP_NODE_FLOAT && isfinite(node->real))
-        fsdp_json_put_real(w, NULL, node->real);
-    else if (node->type == FSDP_NODE_STRING && !heap_if_long(heap, node) &&
-             fsdp_json_is_text(node->text.data, node->text.size))
-        fsdp_json_put_text(w, NULL, node->text.data, node->text.size);
-    else if (node->type == FSDP_NODE_LIST)
-        print_items(p, NULL, heap, node);
-    else
-        return false;
-    return true;
-}
-
 /* In full the first time, and then by number. */
 static void print_holders(printer *p, const char *key, const fsdp_holders *holders)
 {
@@ -119,13 +96,12 @@ static void print_holders_of_items(printer *p, const fsdp_node *dict)
     fsdp_json_close(&p->json, ']');
 }
 
-static void print_node(printer *p, fsdp_buf *heap, const fsdp_node *node)
+/* For what plain JSON cannot say exactly. */
+static void print_tagged(printer *p, fsdp_buf *heap, const fsdp_node *node)
 {
     fsdp_json_writer *w = &p->json;
     const char *class_name;
 
-    if (print_plain(p, heap, node))
-        return;
     fsdp_json_open(w, NULL, '{');
     switch (node->type) {
     case FSDP_NODE_INT:
@@ -167,6 +143,27 @@ static void print_node(printer *p, fsdp_buf *heap, const fsdp_node *node)
         w->out->failed = true; /* an unreadable node is never handed to a writer */
     }
     fsdp_json_close(w, '}');
+}
+
+static void print_node(printer *p, fsdp_buf *heap, const fsdp_node *node)
+{
+    fsdp_json_writer *w = &p->json;
+
+    if (node->type == FSDP_NODE_NONE)
+        fsdp_json_put_raw(w, NULL, "null");
+    else if (node->type == FSDP_NODE_BOOL)
+        fsdp_json_put_bool(w, NULL, node->integer != 0);
+    else if (node->type == FSDP_NODE_INT && !node->big)
+        fsdp_json_put_int(w, NULL, node->integer);
+    else if (node->type == FSDP_NODE_FLOAT && isfinite(node->real))
+        fsdp_json_put_real(w, NULL, node->real);
+    else if (node->type == FSDP_NODE_STRING && !heap_if_long(heap, node) &&
+             fsdp_json_is_text(node->text.data, node->text.size))
+        fsdp_json_put_text(w, NULL, node->text.data, node->text.size);
+    else if (node->type == FSDP_NODE_LIST)
+        print_items(p, NULL, heap, node);
+    else
+        print_tagged(p, heap, node);
 }
 
 void fsdp_h5_tree_print(fsdp_buf *out, fsdp_buf *heap, const fsdp_node *node)

@@ -47,8 +47,10 @@ static fsdp_status plan(writer *w, fsdp_error *err)
     return st == FSDP_OK ? fsdp_st_start(&w->st, &w->target, err) : st;
 }
 
-static fsdp_status print_index(fsdp_buf *out, const writer *w, fsdp_error *err)
+static fsdp_status build_index(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
+                               const fsdp_buf *shard_infos, fsdp_error *err)
 {
+    writer *w = (writer *)sink;
     const fsdp_catalog *catalog = w->target.catalog;
     fsdp_json_writer json = {.out = out, .is_pretty = true};
     uint64_t total = 0;
@@ -66,16 +68,8 @@ static fsdp_status print_index(fsdp_buf *out, const writer *w, fsdp_error *err)
                                  fsdp_interned_text(&w->output.names, w->st.places[i].file));
     fsdp_json_close(&json, '}');
     fsdp_json_close(&json, '}');
-    return fsdp_buf_check(out, err);
-}
-
-static fsdp_status build_index(fsdp_buf *out, fsdp_sink *sink, const uint64_t *crcs,
-                               const fsdp_buf *shard_infos, fsdp_error *err)
-{
-    writer *w = (writer *)sink;
-    fsdp_status st = print_index(out, w, err);
-
-    return st == FSDP_OK ? fsdp_hf_publish_parts(&w->output, w->st.files, err) : st;
+    return out->failed ? fsdp_fail_memory(err)
+                       : fsdp_hf_publish_parts(&w->output, w->st.files, err);
 }
 
 static void release(fsdp_sink *sink)

@@ -74,17 +74,8 @@ static inline bool fsdp_param_is_flat(const fsdp_param *param)
     return param->unit && param->unit->sharding.is_flat;
 }
 
-/* This rank's part, without its memory. */
-fsdp_region fsdp_param_region(const fsdp_param *param);
-
-/* Where a member's part is, in a slice of its unit with elements of `dtype`. NULL if it has none.
- */
+/* Where a member's part is in a slice of its unit with `dtype` elements. NULL if it has none. */
 void *fsdp_param_in_slice(const fsdp_param *param, void *slice, fsdp_dtype dtype);
-
-/* Where this rank's part of the parameter, or of its gradient, is. */
-fsdp_device *fsdp_param_device(const fsdp_param *param);
-void *fsdp_param_data(const fsdp_param *param);
-void *fsdp_param_gradient(const fsdp_param *param);
 
 /* A rank with no part of a parameter may or may not say that it has one. */
 bool fsdp_param_has_gradient(const fsdp_param *param);

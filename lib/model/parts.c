@@ -8,7 +8,8 @@ uint64_t fsdp_unit_slice_size(const fsdp_module *unit)
                : 0;
 }
 
-fsdp_region fsdp_param_region(const fsdp_param *param)
+/* This rank's part, without its memory. */
+static fsdp_region region_of(const fsdp_param *param)
 {
     fsdp_region region = {.box = fsdp_tensor_box(param->tensor)};
     const fsdp_sharding *sharding = param->unit ? &param->unit->sharding : NULL;
@@ -35,7 +36,7 @@ const fsdp_param_info *fsdp_param_describe(fsdp_param *param)
 
     if (!param)
         return NULL;
-    region = fsdp_param_region(param);
+    region = region_of(param);
     param->box = region.box;
     param->info = (fsdp_param_info){.dtype = param->tensor->info.dtype,
                                     .ndim = param->box.ndim,
@@ -51,31 +52,12 @@ const fsdp_param_info *fsdp_param_describe(fsdp_param *param)
 void *fsdp_param_in_slice(const fsdp_param *param, void *slice, fsdp_dtype dtype)
 {
     uint64_t slice_first = param->unit->sharding.chunk * fsdp_unit_slice_size(param->unit);
-    fsdp_region region = fsdp_param_region(param);
+    fsdp_region region = region_of(param);
 
     if (!slice || region.count == 0)
         return NULL;
     return (char *)slice +
            (param->flat_offset + region.first - slice_first) * fsdp_dtype_size(dtype);
-}
-
-fsdp_device *fsdp_param_device(const fsdp_param *param)
-{
-    return fsdp_param_is_flat(param) ? param->unit->sharding.device : param->device;
-}
-
-void *fsdp_param_data(const fsdp_param *param)
-{
-    if (!fsdp_param_is_flat(param))
-        return param->data;
-    return fsdp_param_in_slice(param, param->unit->sharding.data, param->tensor->info.dtype);
-}
-
-void *fsdp_param_gradient(const fsdp_param *param)
-{
-    if (!fsdp_param_is_flat(param))
-        return param->gradient;
-    return fsdp_param_in_slice(param, param->unit->sharding.gradients, param->tensor->info.dtype);
 }
 
 bool fsdp_param_has_gradient(const fsdp_param *param)
@@ -89,7 +71,7 @@ fsdp_node *fsdp_make_like(fsdp_state *state, const fsdp_param *param, fsdp_dtype
 {
     fsdp_node *node =
         fsdp_make_sharded(state, dtype, param->tensor->info.ndim, param->tensor->info.shape);
-    fsdp_region region = fsdp_param_region(param);
+    fsdp_region region = region_of(param);
     fsdp_held *held;
 
     if (!node)
@@ -112,6 +94,14 @@ fsdp_node *fsdp_make_like(fsdp_state *state, const fsdp_param *param, fsdp_dtype
 
 fsdp_node *fsdp_make_param(fsdp_state *state, const fsdp_param *param, bool gradient)
 {
-    return fsdp_make_like(state, param, param->tensor->info.dtype, fsdp_param_device(param),
-                          gradient ? fsdp_param_gradient(param) : fsdp_param_data(param));
+    fsdp_dtype dtype = param->tensor->info.dtype;
+    const fsdp_sharding *flat;
+
+    if (!fsdp_param_is_flat(param))
+        return fsdp_make_like(state, param, dtype, param->device,
+                              gradient ? param->gradient : param->data);
+    flat = &param->unit->sharding;
+    return fsdp_make_like(
+        state, param, dtype, flat->device,
+        fsdp_param_in_slice(param, gradient ? flat->gradients : flat->data, dtype));
 }

@@ -10,9 +10,8 @@
 typedef struct {
     fsdp_view_of base;
     fsdp_listing listing;
-    uint64_t moves; /* the model's, when the view was made */
-                    /* An optimizer's. */
-    fsdp_node *slots, *local_slots, *groups;
+    uint64_t moves;                          /* the model's, when the view was made */
+    fsdp_node *slots, *local_slots, *groups; /* an optimizer's */
 } view;
 
 static fsdp_status check(const fsdp_view_of *base, fsdp_error *err)

@@ -4,26 +4,17 @@
 #include <stdio.h>
 #include <string.h>
 
-static void append(fsdp_error *err, const char *text)
-{
-    size_t used = strlen(err->message);
-    size_t size = strnlen(text, sizeof err->message - used - 1);
-
-    memcpy(err->message + used, text, size);
-    err->message[used + size] = '\0';
-}
-
 /* Writes the head of a message and then its cause. A long head is cut so that the cause fits. */
 FSDP_PRINTF(3, 0)
 static void compose(fsdp_error *err, const char *cause, const char *format, va_list args)
 {
     size_t room = sizeof err->message - strnlen(cause, sizeof err->message / 2) - sizeof ": ";
+    size_t used;
 
     vsnprintf(err->message, room, format, args);
-    if (*cause) {
-        append(err, ": ");
-        append(err, cause);
-    }
+    used = strlen(err->message);
+    if (*cause)
+        snprintf(err->message + used, sizeof err->message - used, ": %s", cause);
 }
 
 void fsdp_error_set(fsdp_error *err, fsdp_status status, const char *format, ...)
