@@ -246,18 +246,6 @@ static fsdp_status link_ties(pass *p, const fsdp_catalog *catalog, fsdp_error *e
     return FSDP_OK;
 }
 
-static fsdp_status create_all(pass *p, fsdp_error *err)
-{
-    fsdp_status st = create_own_group(p, err);
-
-    for (size_t i = 0; st == FSDP_OK && i < fsdp_h5_piece_count(p->contents->table); i++) {
-        dataset d = dataset_at(p, i);
-
-        st = create_piece(p, &d, err);
-    }
-    return st == FSDP_OK && p->contents->catalog ? link_ties(p, p->contents->catalog, err) : st;
-}
-
 static bool has_type_and_shape(hid_t id, const dataset *d)
 {
     hid_t type = H5Dget_type(id), space = H5Dget_space(id);
@@ -312,16 +300,16 @@ static fsdp_status check_piece(pass *p, const dataset *d, fsdp_error *err)
     return st;
 }
 
-static fsdp_status check_all(pass *p, fsdp_error *err)
+static fsdp_status visit_all(pass *p, fsdp_error *err)
 {
-    fsdp_status st = FSDP_OK;
+    fsdp_status st = p->frame->writing ? create_own_group(p, err) : FSDP_OK;
 
     for (size_t i = 0; st == FSDP_OK && i < fsdp_h5_piece_count(p->contents->table); i++) {
         dataset d = dataset_at(p, i);
 
-        st = check_piece(p, &d, err);
+        st = p->frame->writing ? create_piece(p, &d, err) : check_piece(p, &d, err);
     }
-    return st;
+    return st == FSDP_OK && p->contents->catalog ? link_ties(p, p->contents->catalog, err) : st;
 }
 
 static herr_t refuse_external_link(const char *parent_file, const char *parent_group,
@@ -331,9 +319,9 @@ static herr_t refuse_external_link(const char *parent_file, const char *parent_g
     return -1;
 }
 
-static fsdp_status run_pass(fsdp_frame *frame, hid_t file, void *context, fsdp_error *err)
+static fsdp_status run_pass(fsdp_frame *frame, hid_t file, const void *context, fsdp_error *err)
 {
-    pass p = {.contents = *(const fsdp_h5_contents **)context,
+    pass p = {.contents = context,
               .frame = frame,
               .file = file,
               .link_list = H5Pcreate(frame->writing ? H5P_LINK_CREATE : H5P_DATASET_ACCESS),
@@ -343,7 +331,7 @@ static fsdp_status run_pass(fsdp_frame *frame, hid_t file, void *context, fsdp_e
     fsdp_status st = FSDP_OK;
 
     if (p.dummy && set >= 0)
-        st = frame->writing ? create_all(&p, err) : check_all(&p, err);
+        st = visit_all(&p, err);
     if (!p.dummy || set < 0 || p.name.failed)
         st = fsdp_fail_memory(err);
     for (size_t i = 0; i < FSDP_COUNT_OF(p.types); i++)
@@ -355,12 +343,8 @@ static fsdp_status run_pass(fsdp_frame *frame, hid_t file, void *context, fsdp_e
     return st;
 }
 
-fsdp_status fsdp_h5_describe(fsdp_frame *frame, const fsdp_h5_contents *contents, fsdp_error *err)
+fsdp_status fsdp_h5_visit_datasets(fsdp_frame *frame, const fsdp_h5_contents *contents,
+                                   fsdp_error *err)
 {
-    return fsdp_frame_create(frame, run_pass, &contents, err);
-}
-
-fsdp_status fsdp_h5_audit(fsdp_frame *frame, const fsdp_h5_contents *contents, fsdp_error *err)
-{
-    return fsdp_frame_open(frame, run_pass, &contents, err);
+    return fsdp_frame_visit(frame, run_pass, contents, err);
 }

@@ -9,15 +9,14 @@ typedef struct fsdp_h5_contents {
     const fsdp_h5_table *table;
     const fsdp_h5_tensor *tensors;
     const fsdp_h5_record *record;
-    /* For a single file only: its ties become hard links, and its manifest a dataset. */
+    /* Only for writing a single file: its ties become hard links, and its manifest a dataset. */
     const fsdp_catalog *catalog;
     uint64_t manifest_offset;
 } fsdp_h5_contents;
 
-/* Makes the frame around data that is in the file already. */
-fsdp_status fsdp_h5_describe(fsdp_frame *frame, const fsdp_h5_contents *contents, fsdp_error *err);
-
-/* Checks that libhdf5 finds each piece under its name, with its type and shape, at its place. */
-fsdp_status fsdp_h5_audit(fsdp_frame *frame, const fsdp_h5_contents *contents, fsdp_error *err);
+/* If the frame is `writing`, makes it around data that is in the file already. Otherwise checks
+ * that libhdf5 finds each piece under its name, with its type and shape, at its place. */
+fsdp_status fsdp_h5_visit_datasets(fsdp_frame *frame, const fsdp_h5_contents *contents,
+                                   fsdp_error *err);
 
 #endif

@@ -190,7 +190,8 @@ static hid_t create_file(fsdp_frame *frame, hid_t access)
     return file;
 }
 
-static fsdp_status with_file(fsdp_frame *frame, fsdp_frame_fn visit, void *context, fsdp_error *err)
+static fsdp_status with_file(fsdp_frame *frame, fsdp_frame_fn visit, const void *context,
+                             fsdp_error *err)
 {
     hid_t driver_id = H5FDregister(&driver), access = H5Pcreate(H5P_FILE_ACCESS);
     hid_t file = H5I_INVALID_HID;
@@ -211,8 +212,8 @@ static fsdp_status with_file(fsdp_frame *frame, fsdp_frame_fn visit, void *conte
     return st;
 }
 
-static fsdp_status with_library(fsdp_frame *frame, fsdp_frame_fn visit, void *context,
-                                fsdp_error *err)
+fsdp_status fsdp_frame_visit(fsdp_frame *frame, fsdp_frame_fn visit, const void *context,
+                             fsdp_error *err)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     fsdp_status st;
@@ -226,31 +227,13 @@ static fsdp_status with_library(fsdp_frame *frame, fsdp_frame_fn visit, void *co
     }
     H5E_END_TRY
     unlock_library();
-    return st;
-}
-
-fsdp_status fsdp_frame_create(fsdp_frame *frame, fsdp_frame_fn visit, void *context,
-                              fsdp_error *err)
-{
-    fsdp_status st;
-
-    frame->writing = true;
-    st = with_library(frame, visit, context, err);
-    extend_tail(frame, frame->allocated_end);
+    if (frame->writing)
+        extend_tail(frame, frame->allocated_end);
     if (frame->tail.failed)
         return fsdp_fail_memory(err);
-    if (st == FSDP_OK && frame->head.failed)
+    if (st == FSDP_OK && frame->writing && frame->head.failed)
         return fsdp_fail(err, FSDP_ERR_UNSUPPORTED, "this libhdf5 puts metadata where our data is");
     return st;
-}
-
-fsdp_status fsdp_frame_open(fsdp_frame *frame, fsdp_frame_fn visit, void *context, fsdp_error *err)
-{
-    fsdp_status st;
-
-    frame->writing = false;
-    st = with_library(frame, visit, context, err);
-    return frame->tail.failed ? fsdp_fail_memory(err) : st;
 }
 
 void fsdp_frame_free(fsdp_frame *frame)

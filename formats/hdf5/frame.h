@@ -26,14 +26,13 @@ typedef struct fsdp_frame {
     bool writing;
 } fsdp_frame;
 
-typedef fsdp_status (*fsdp_frame_fn)(fsdp_frame *frame, hid_t file, void *context, fsdp_error *err);
+typedef fsdp_status (*fsdp_frame_fn)(fsdp_frame *frame, hid_t file, const void *context,
+                                     fsdp_error *err);
 
-/* Runs `visit` on a new file, and leaves its frame. `head` must be zeros, of its final size. */
-fsdp_status fsdp_frame_create(fsdp_frame *frame, fsdp_frame_fn visit, void *context,
-                              fsdp_error *err);
-
-/* Runs `visit` on the file that has this frame, read-only. */
-fsdp_status fsdp_frame_open(fsdp_frame *frame, fsdp_frame_fn visit, void *context, fsdp_error *err);
+/* Runs `visit` on the file that has this frame, read-only. If `writing`, the file is new and leaves
+ * its frame here; `head` must then be zeros, of its final size. */
+fsdp_status fsdp_frame_visit(fsdp_frame *frame, fsdp_frame_fn visit, const void *context,
+                             fsdp_error *err);
 
 void fsdp_frame_free(fsdp_frame *frame);
 

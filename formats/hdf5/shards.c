@@ -246,7 +246,7 @@ fsdp_status fsdp_h5_shard_check(fsdp_source *source, size_t shard, bool thorough
         st = read_part(&frame.tail, contents.table, frame.data_end,
                        contents.record->size - frame.data_end, err);
     if (st == FSDP_OK)
-        st = fsdp_h5_audit(&frame, &contents, err);
+        st = fsdp_h5_visit_datasets(&frame, &contents, err);
     fsdp_frame_free(&frame);
     return st;
 }

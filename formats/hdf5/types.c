@@ -43,34 +43,20 @@ static hid_t new_complex(fsdp_dtype dtype)
 
 hid_t fsdp_h5_type_new(fsdp_dtype dtype)
 {
-    switch (dtype) {
-    case FSDP_BOOL:
+    const hid_t standard[FSDP_LAST_DTYPE + 1] = {
+        [FSDP_INT8] = H5T_STD_I8LE,     [FSDP_UINT16] = H5T_STD_U16LE,
+        [FSDP_INT16] = H5T_STD_I16LE,   [FSDP_UINT32] = H5T_STD_U32LE,
+        [FSDP_INT32] = H5T_STD_I32LE,   [FSDP_UINT64] = H5T_STD_U64LE,
+        [FSDP_INT64] = H5T_STD_I64LE,   [FSDP_FLOAT32] = H5T_IEEE_F32LE,
+        [FSDP_FLOAT64] = H5T_IEEE_F64LE};
+
+    if (dtype == FSDP_BOOL)
         return new_bool();
-    case FSDP_INT8:
-        return H5Tcopy(H5T_STD_I8LE);
-    case FSDP_UINT16:
-        return H5Tcopy(H5T_STD_U16LE);
-    case FSDP_INT16:
-        return H5Tcopy(H5T_STD_I16LE);
-    case FSDP_UINT32:
-        return H5Tcopy(H5T_STD_U32LE);
-    case FSDP_INT32:
-        return H5Tcopy(H5T_STD_I32LE);
-    case FSDP_UINT64:
-        return H5Tcopy(H5T_STD_U64LE);
-    case FSDP_INT64:
-        return H5Tcopy(H5T_STD_I64LE);
-    case FSDP_FLOAT16:
-        return new_float16(5);
-    case FSDP_BFLOAT16:
-        return new_float16(8);
-    case FSDP_FLOAT32:
-        return H5Tcopy(H5T_IEEE_F32LE);
-    case FSDP_FLOAT64:
-        return H5Tcopy(H5T_IEEE_F64LE);
-    default:
-        return fsdp_dtype_is_complex(dtype) ? new_complex(dtype) : H5Tcopy(H5T_STD_U8LE);
-    }
+    if (dtype == FSDP_FLOAT16 || dtype == FSDP_BFLOAT16)
+        return new_float16(dtype == FSDP_FLOAT16 ? 5 : 8);
+    if (fsdp_dtype_is_complex(dtype))
+        return new_complex(dtype);
+    return H5Tcopy(standard[dtype] ? standard[dtype] : H5T_STD_U8LE);
 }
 
 bool fsdp_h5_type_is_stand_in(fsdp_dtype dtype)

@@ -129,14 +129,14 @@ static fsdp_status write_frame(const writer *w, const shard *s, fsdp_h5_header *
     fsdp_h5_contents contents = {&s->table, w->tensors, record,
                                  header->is_full ? w->target.catalog : NULL,
                                  header->manifest_offset};
-    fsdp_frame frame = {.data_end = record->data_end};
+    fsdp_frame frame = {.data_end = record->data_end, .writing = true};
     char *head = fsdp_buf_extend(&frame.head, FSDP_H5_TABLE_OFFSET);
     fsdp_status st;
 
     if (!head)
         return fsdp_fail_memory(err);
     memset(head, 0, frame.head.size);
-    st = fsdp_h5_describe(&frame, &contents, err);
+    st = fsdp_h5_visit_datasets(&frame, &contents, err);
     if (st == FSDP_OK)
         st = fsdp_h5_check_size(frame.tail.size, "HDF5 metadata", err);
     if (st == FSDP_OK) {

@@ -84,11 +84,6 @@ bool fsdp_leftovers_find(fsdp_leftovers *out, const char *path)
     return out->format != NULL;
 }
 
-void fsdp_leftovers_free(fsdp_leftovers *left)
-{
-    fsdp_buf_free(&left->names);
-}
-
 /* Fences each temporary marker but leaves a placeholder, whose name is added to `names`. */
 static void fence_markers(fsdp_buf *names, const fsdp_leftovers *left)
 {
@@ -154,7 +149,7 @@ static void find_all(fsdp_buf *found, fsdp_arena *arena, const char *root)
 
         if (!fsdp_leftovers_find(&left, path.text))
             continue;
-        fsdp_leftovers_free(&left);
+        fsdp_buf_free(&left.names);
         left.path = fsdp_arena_string(arena, left.path);
         if (left.path && left.bytes > 0)
             fsdp_buf_add(found, &left, sizeof left);
@@ -188,7 +183,7 @@ void fsdp_make_room(const fsdp_commit *commit, const fsdp_catalog *catalog)
         if (fsdp_leftovers_find(&now, before->path) && !has_save(&now, &commit->id) &&
             now.bytes == before->bytes && now.last_write_ns == before->last_write_ns)
             fsdp_leftovers_reclaim(&now);
-        fsdp_leftovers_free(&now);
+        fsdp_buf_free(&now.names);
     }
     fsdp_arena_free(&arena);
     fsdp_buf_free(&found);

@@ -13,9 +13,8 @@ typedef struct fsdp_leftovers {
     int64_t last_write_ns;
 } fsdp_leftovers;
 
-/* Whether `path` is a temporary file, or a directory that has such files. If so, free *out. */
+/* Whether `path` is a temporary file, or a directory that has such files. If so, free its names. */
 bool fsdp_leftovers_find(fsdp_leftovers *out, const char *path);
-void fsdp_leftovers_free(fsdp_leftovers *left);
 
 /* Removes them, and their directory if that is then empty. Returns whether they are gone. */
 bool fsdp_leftovers_reclaim(const fsdp_leftovers *left);

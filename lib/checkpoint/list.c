@@ -25,7 +25,7 @@ static void list_if_leftovers(fsdp_found *found)
     found->saved.format = left.format ? left.format->name : "unknown";
     found->saved.condition = FSDP_INCOMPLETE;
     found->saved.note = FSDP_BEING_SAVED;
-    fsdp_leftovers_free(&left);
+    fsdp_buf_free(&left.names);
 }
 
 static fsdp_status add_entry(fsdp_history *history, const char *path, bool with_leftovers,

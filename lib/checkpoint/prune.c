@@ -45,7 +45,7 @@ static void reclaim_if_overtaken(fsdp_found *found, const fsdp_history *history,
         found->is_reclaimed = committed_after(&history->entries[i], &left);
     if (found->is_reclaimed && !dry_run)
         found->is_reclaimed = fsdp_leftovers_reclaim(&left);
-    fsdp_leftovers_free(&left);
+    fsdp_buf_free(&left.names);
 }
 
 /* Whether it is among the last `keep` saves of a run whose steps went back, where no save is marked

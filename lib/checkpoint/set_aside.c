@@ -55,7 +55,7 @@ static fsdp_status remove_original(const fsdp_found *found, const char *path, co
                                    fsdp_error *err)
 {
     fsdp_status st = sync_place(place, err);
-    fsdp_version_token now = fsdp_storage_version(path);
+    fsdp_version_token now = fsdp_storage_info(path).version;
 
     if (st == FSDP_OK && now.text[0] && !fsdp_same_version(&found->commit.version, &now))
         return fsdp_fail(err, FSDP_ERR_EXISTS, "another job has written %s meanwhile", path);

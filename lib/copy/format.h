@@ -37,10 +37,6 @@ typedef struct fsdp_target {
     /* A conversion's request and its input's path; NULL in a save. */
     const fsdp_write_options *options;
     const char *source_path;
-
-    uint64_t max_file_size; /* 0 for the default */
-    const char *assets;     /* where its other files are; NULL for beside `source_path` */
-    fsdp_dtype cast;        /* what float tensors were cast to, if they were */
 } fsdp_target;
 
 /* How a format that writes directories names its files: all that the commit needs to know. */

@@ -8,8 +8,6 @@
 
 #include "storage/storage.h"
 
-#include <sys/stat.h> /* until tests/ops/test_control.c includes it itself */
-
 typedef struct fsdp_files fsdp_files;
 
 fsdp_status fsdp_files_new(fsdp_files **out, bool writable, fsdp_error *err);

@@ -133,7 +133,7 @@ static bool has_arrived(const fsdp_version_token *moved, const char *from, const
 
 static fsdp_status rename_path(const char *from, const char *to, bool replace, fsdp_error *err)
 {
-    fsdp_version_token moved = fsdp_storage_version(from);
+    fsdp_version_token moved = fsdp_storage_info(from).version;
     int code =
         TEMP_FAILURE_RETRY(replace ? rename(from, to) : rename_if_free(from, to)) == 0 ? 0 : errno;
 

@@ -60,11 +60,6 @@ bool fsdp_storage_lacks(const char *path)
     return fsdp_storage_stat(&info, path, NULL) == FSDP_ERR_NOT_FOUND;
 }
 
-fsdp_version_token fsdp_storage_version(const char *path)
-{
-    return fsdp_storage_info(path).version;
-}
-
 bool fsdp_same_version(const fsdp_version_token *a, const fsdp_version_token *b)
 {
     return strcmp(a->text, b->text) == 0;

@@ -23,8 +23,6 @@ fsdp_file_info fsdp_storage_info(const char *path);
 /* Whether there is surely no such file. */
 bool fsdp_storage_lacks(const char *path);
 
-/* Empty if the file is absent or out of reach. */
-fsdp_version_token fsdp_storage_version(const char *path);
 bool fsdp_same_version(const fsdp_version_token *a, const fsdp_version_token *b);
 
 /* Whether both exist, and are one file or directory. */
