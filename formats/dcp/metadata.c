@@ -53,8 +53,8 @@ static fsdp_status add_chunk(reader *r, fsdp_tensor *tensor, const fsdp_py *name
             "it was saved with serialization_format=SAFETENSORS, which this release cannot read");
     if (st != FSDP_OK)
         return st;
-    piece.store = fsdp_tensor_storage_new(r->source, &archive, NULL);
-    if (!piece.store)
+    piece.storage = fsdp_tensor_storage_new(r->source, &archive, NULL);
+    if (!piece.storage)
         return fsdp_fail_memory(err);
     fsdp_piece_list_add(&r->pieces, &box, &piece);
     return FSDP_OK;

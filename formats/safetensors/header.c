@@ -70,8 +70,9 @@ static fsdp_status read_tensor(fsdp_node **out, reader *r, member *m, fsdp_error
                             fsdp_show_dims(box.ndim, box.extent).text, entry.size);
     if (m->end > r->data.size)
         return fsdp_damaged(err, "the file is truncated");
-    piece.store = fsdp_tensor_storage_new(r->source, &r->data, &entry);
-    st = piece.store ? fsdp_piece_give(tensor, r->arena, &box, &piece, err) : fsdp_fail_memory(err);
+    piece.storage = fsdp_tensor_storage_new(r->source, &r->data, &entry);
+    st = piece.storage ? fsdp_piece_give(tensor, r->arena, &box, &piece, err)
+                       : fsdp_fail_memory(err);
     return st == FSDP_OK ? fsdp_node_made(out, fsdp_node_new_tensor(r->arena, tensor), err) : st;
 }
 

@@ -109,8 +109,8 @@ static fsdp_status open_source(fsdp_source *source, const char *path, const fsdp
         fsdp_error_prefix(err, "%s", path);
     else if (!(options->flags & (FSDP_OPEN_KEEP_UNREADABLE | FSDP_OPEN_SALVAGE)))
         st = fsdp_suggest_salvage(fsdp_catalog_check_readable(&source->catalog, err), err);
-    if (st == FSDP_OK && source->ops->settle)
-        source->ops->settle(source, fsdp_selects(options));
+    if (st == FSDP_OK && source->ops->on_selected)
+        source->ops->on_selected(source, fsdp_selects(options));
     return st;
 }
 
@@ -171,8 +171,8 @@ fsdp_status fsdp_checkpoint_narrow(fsdp_checkpoint *checkpoint, fsdp_node *root,
     if (st != FSDP_OK)
         return st;
     checkpoint->is_selection = true;
-    if (source->ops->settle)
-        source->ops->settle(source, true);
+    if (source->ops->on_selected)
+        source->ops->on_selected(source, true);
     update_info(checkpoint);
     for (size_t i = 0; i < source->notes.size / sizeof *notes; i++)
         if (notes[i].type != FSDP_FOUND_DAMAGE)

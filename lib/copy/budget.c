@@ -9,8 +9,8 @@
 
 #define DEFAULT_MEMORY (64 * FSDP_MIB)
 
-/* Each worker has a staging buffer and, at either end, a window and a workspace. */
-#define WORKER_FIXED (FSDP_STAGING_SIZE + 2 * (FSDP_WINDOW_SIZE + FSDP_WORKSPACE_SIZE))
+/* Each worker has a scratch buffer and, at either end, a window and a workspace. */
+#define WORKER_FIXED (FSDP_SCRATCH_SIZE + 2 * (FSDP_WINDOW_SIZE + FSDP_WORKSPACE_SIZE))
 
 /* With the least cache that is of use: one window's worth. */
 #define WORKER_FLOOR (WORKER_FIXED + FSDP_WINDOW_SIZE)

@@ -61,7 +61,7 @@ typedef struct {
     pthread_t thread;
     bool is_caller;
     fsdp_buf windows[2];
-    fsdp_buf staging;
+    fsdp_buf scratch;
     fsdp_block_crcs crcs;         /* of the window in hand */
     fsdp_workspace workspaces[3]; /* of the two sources and the sink */
     fsdp_item *item;
@@ -207,7 +207,7 @@ static fsdp_status fill(const void **out, worker *w, const open_item *open, size
                             .tensor = tensor_of(open->item, side),
                             .reader = open->readers[side],
                             .workspace = &w->workspaces[side],
-                            .staging = &w->staging,
+                            .scratch = &w->scratch,
                             .crcs = side == 0 ? &w->crcs : NULL,
                             .on_damage = w->ex->job->on_damage ? note_damage : NULL,
                             .context = w};
@@ -330,7 +330,7 @@ static void *work(void *context)
         fsdp_workspace_free(&w->workspaces[i]);
     fsdp_buf_free(&w->windows[0]);
     fsdp_buf_free(&w->windows[1]);
-    fsdp_buf_free(&w->staging);
+    fsdp_buf_free(&w->scratch);
     return NULL;
 }
 

@@ -81,7 +81,7 @@ static fsdp_status fetch_overlap(char *data, piece_reader *from, const fsdp_box 
                               .element_size = element_size,
                               .read = read_piece,
                               .context = from,
-                              .staging = from->fetcher->staging};
+                              .scratch = from->fetcher->scratch};
     fsdp_box overlap;
 
     if (!fsdp_box_intersect(&overlap, piece, part))

@@ -27,7 +27,7 @@ typedef struct fsdp_fetcher {
     const fsdp_tensor *tensor;
     void *reader;
     fsdp_workspace *workspace;
-    fsdp_buf *staging;
+    fsdp_buf *scratch;
     fsdp_block_crcs *crcs; /* if not NULL, it gets those that the source knows of a whole fetch */
     /* If set, damage is reported here and reading goes on after it. */
     void (*on_damage)(void *context, const fsdp_damage *damage, const char *cause);

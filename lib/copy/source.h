@@ -61,7 +61,7 @@ typedef enum fsdp_verdict {
 /* Only read() is required. Errors name neither the file nor the tensor; the executor adds both. */
 typedef struct fsdp_source_ops {
     /* When the catalog is indexed and has only what was selected, and again if it loses more. */
-    void (*settle)(fsdp_source *source, bool is_selection);
+    void (*on_selected)(fsdp_source *source, bool is_selection);
 
     /* Before the reads of one tensor. Until end(), no byte of a piece is asked for twice, so a
      * checksum over a whole piece can be summed up from the reads. Must be quick. */

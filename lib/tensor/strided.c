@@ -55,7 +55,7 @@ fsdp_status fsdp_strided_copy_run(void *to, fsdp_strided_copy *copy, uint64_t fr
     uint64_t span = copy->element_size, wanted = copy->element_size, widest_stride = 0;
     size_t run_size, run_dim = contiguous_from(&run_size, copy), widest = 0;
     fsdp_status st;
-    char *staged;
+    char *spanned;
 
     if (run_dim == 0)
         return copy->read(copy->context, from, run_size, to, err);
@@ -67,14 +67,14 @@ fsdp_status fsdp_strided_copy_run(void *to, fsdp_strided_copy *copy, uint64_t fr
             widest = d;
         }
     }
-    if (span > FSDP_STAGING_SIZE || (span / 4 > wanted && widest_stride > CHEAP_GAP))
+    if (span > FSDP_SCRATCH_SIZE || (span / 4 > wanted && widest_stride > CHEAP_GAP))
         return copy_halves(to, copy, from, widest, err);
 
-    staged = fsdp_buf_reuse(copy->staging, span);
-    if (!staged)
+    spanned = fsdp_buf_reuse(copy->scratch, span);
+    if (!spanned)
         return fsdp_fail_memory(err);
-    st = copy->read(copy->context, from, span, staged, err);
+    st = copy->read(copy->context, from, span, spanned, err);
     if (st == FSDP_OK)
-        copy_runs(to, staged, copy, 0, run_dim, run_size);
+        copy_runs(to, spanned, copy, 0, run_dim, run_size);
     return st;
 }

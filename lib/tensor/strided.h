@@ -4,8 +4,8 @@
 
 #include "tensor/box.h"
 
-/* The most that a copy keeps in its staging buffer. */
-#define FSDP_STAGING_SIZE FSDP_MIB
+/* The most that a copy keeps in its scratch buffer. */
+#define FSDP_SCRATCH_SIZE FSDP_MIB
 
 typedef struct fsdp_strided_copy {
     size_t ndim;
@@ -15,7 +15,7 @@ typedef struct fsdp_strided_copy {
     uint64_t to_strides[FSDP_MAX_DIMS];
     fsdp_status (*read)(void *context, uint64_t offset, size_t size, void *data, fsdp_error *err);
     void *context;
-    fsdp_buf *staging;
+    fsdp_buf *scratch;
 } fsdp_strided_copy;
 
 /* Copies the array that starts at byte `from` of the storage. What is contiguous on both sides is

@@ -167,7 +167,7 @@ static uint32_t *slot_for(const fsdp_node *dict, const fsdp_node *key)
     return &slots[at];
 }
 
-static void store(fsdp_node *container, fsdp_node *key, fsdp_node *value)
+static void put(fsdp_node *container, fsdp_node *key, fsdp_node *value)
 {
     size_t at = container->items.count++;
 
@@ -193,8 +193,7 @@ static bool grow(fsdp_arena *arena, fsdp_node *container)
             return false;
     }
     for (size_t i = 0; i < container->items.count; i++)
-        store(&grown, grown.items.keys ? container->items.keys[i] : NULL,
-              container->items.values[i]);
+        put(&grown, grown.items.keys ? container->items.keys[i] : NULL, container->items.values[i]);
     container->items = grown.items;
     return true;
 }
@@ -205,7 +204,7 @@ bool fsdp_node_add(fsdp_arena *arena, fsdp_node *container, fsdp_node *key, fsdp
         return false;
     if (container->items.count == container->items.capacity && !grow(arena, container))
         return false;
-    store(container, key, value);
+    put(container, key, value);
     return true;
 }
 

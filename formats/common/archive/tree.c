@@ -134,16 +134,16 @@ static fsdp_status convert_opaque(fsdp_node **out, converter *c, fsdp_py *py, fs
 
 static fsdp_status make_piece(fsdp_piece *out, converter *c, const fsdp_view *view, fsdp_error *err)
 {
-    fsdp_tensor_storage **store = &c->storages[view->entry.number];
+    fsdp_tensor_storage **storage = &c->storages[view->entry.number];
     fsdp_status st = spend(c, sizeof(fsdp_tensor) + sizeof *view, err);
 
     if (st != FSDP_OK)
         return st;
-    if (!*store)
-        *store =
+    if (!*storage)
+        *storage =
             fsdp_tensor_storage_new(c->tree->source, &c->archive->zip.range->extent, &view->entry);
-    return *store ? fsdp_piece_make(out, c->tree->source, *store, view, err)
-                  : fsdp_fail_memory(err);
+    return *storage ? fsdp_piece_make(out, c->tree->source, *storage, view, err)
+                    : fsdp_fail_memory(err);
 }
 
 static fsdp_status make_whole(fsdp_tensor **out, converter *c, const fsdp_view *view,
@@ -193,10 +193,10 @@ static fsdp_status convert_array(fsdp_node **out, converter *c, fsdp_py_call *ar
         return st;
     view->entry.has_crc = c->archive->zip.has_crcs;
     view->entry.crc = fsdp_crc32(0, c->bytes.data, c->bytes.size);
-    if (!array->store)
-        array->store = store_in_memory(c, &view->entry);
-    st = array->store ? fsdp_piece_make(&piece, c->tree->source, array->store, view, err)
-                      : fsdp_fail_memory(err);
+    if (!array->storage)
+        array->storage = store_in_memory(c, &view->entry);
+    st = array->storage ? fsdp_piece_make(&piece, c->tree->source, array->storage, view, err)
+                        : fsdp_fail_memory(err);
     if (st != FSDP_OK)
         return st;
     if (make_whole(&tensor, c, view, &piece, &cause) != FSDP_OK)

@@ -184,16 +184,16 @@ static bool make_container(fsdp_join *join, fsdp_place *place, fsdp_node_type ty
 /* NULL if memory runs out. */
 static fsdp_place *child_of(fsdp_join *join, fsdp_place *parent, const fsdp_node *key)
 {
-    fsdp_node *link = fsdp_dict_get(parent->children, key);
+    fsdp_node *slot = fsdp_dict_get(parent->children, key);
 
-    if (link)
-        return link->variable;
-    link = fsdp_node_new(&join->arena, FSDP_NODE_INT);
+    if (slot)
+        return slot->variable;
+    slot = fsdp_node_new(&join->arena, FSDP_NODE_INT);
     if (!fsdp_node_add(&join->arena, parent->children,
-                       fsdp_node_copy(&join->source->catalog.arena, key), link))
+                       fsdp_node_copy(&join->source->catalog.arena, key), slot))
         return NULL;
-    link->variable = new_place(join);
-    return link->variable;
+    slot->variable = new_place(join);
+    return slot->variable;
 }
 
 static fsdp_status add_children(fsdp_join *join, fsdp_place *place, size_t rank,

@@ -34,7 +34,7 @@ typedef struct fsdp_py_call {
     fsdp_py *appended; /* a list */
     fsdp_py *assigned; /* a dict */
     fsdp_py *state;
-    struct fsdp_tensor_storage *store; /* of a NumPy array, for fsdp_torch_to_tree() */
+    struct fsdp_tensor_storage *storage; /* of a NumPy array, for fsdp_torch_to_tree() */
 } fsdp_py_call;
 
 struct fsdp_py {

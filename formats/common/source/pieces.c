@@ -7,10 +7,10 @@
 
 #define COMPARE_STEP (64 * FSDP_KIB)
 
-fsdp_status fsdp_piece_make(fsdp_piece *out, fsdp_source *source, fsdp_tensor_storage *store,
+fsdp_status fsdp_piece_make(fsdp_piece *out, fsdp_source *source, fsdp_tensor_storage *storage,
                             const fsdp_view *view, fsdp_error *err)
 {
-    *out = (fsdp_piece){.store = store, .start = view->start};
+    *out = (fsdp_piece){.storage = storage, .start = view->start};
     if (fsdp_view_is_plain(view))
         return FSDP_OK;
     out->view = fsdp_arena_copy(&source->catalog.arena, view, sizeof *view);
@@ -36,14 +36,14 @@ static fsdp_status find_view(fsdp_view *out, fsdp_range *range, fsdp_dtype dtype
 fsdp_status fsdp_piece_view(fsdp_view *out, const fsdp_piece *piece, fsdp_range *range,
                             fsdp_dtype dtype, const fsdp_box *box, fsdp_error *err)
 {
-    if (!piece->store->is_located)
+    if (!piece->storage->is_located)
         return find_view(out, range, dtype, box, err);
     if (piece->view) {
         *out = *piece->view;
         return FSDP_OK;
     }
     *out = (fsdp_view){
-        .entry = piece->store->entry, .dtype = dtype, .ndim = box->ndim, .start = piece->start};
+        .entry = piece->storage->entry, .dtype = dtype, .ndim = box->ndim, .start = piece->start};
     memcpy(out->shape, box->extent, box->ndim * sizeof(uint64_t));
     fsdp_box_strides(out->strides, box, fsdp_dtype_size(dtype));
     return FSDP_OK;
@@ -52,13 +52,13 @@ fsdp_status fsdp_piece_view(fsdp_view *out, const fsdp_piece *piece, fsdp_range 
 fsdp_status fsdp_piece_locate(fsdp_piece *piece, fsdp_source *source, fsdp_dtype dtype,
                               const fsdp_box *box, fsdp_error *err)
 {
-    const fsdp_extent *archive = &piece->store->archive;
+    const fsdp_extent *archive = &piece->storage->archive;
     fsdp_tensor_storage *located;
     fsdp_range range;
     fsdp_view view;
     fsdp_status st;
 
-    if (piece->store->is_located)
+    if (piece->storage->is_located)
         return FSDP_OK;
     st = fsdp_range_open(&range, source->files, archive, err);
     if (st == FSDP_OK)
@@ -82,10 +82,10 @@ static fsdp_status compare_bytes(bool *out, fsdp_source *source, const fsdp_piec
     fsdp_view views[2];
 
     for (size_t i = 0; st == FSDP_OK && i < 2; i++) {
-        st = fsdp_range_open(&ranges[i], source->files, &pair[i].store->archive, err);
+        st = fsdp_range_open(&ranges[i], source->files, &pair[i].storage->archive, err);
         if (st == FSDP_OK)
             st = fsdp_piece_view(&views[i], &pair[i], &ranges[i], dtype, box, err);
-        fsdp_files_blame(source->files, pair[i].store->archive.file, st, err);
+        fsdp_files_blame(source->files, pair[i].storage->archive.file, st, err);
     }
     *out = true;
     for (uint64_t at = 0; st == FSDP_OK && room && *out && at < size; at += COMPARE_STEP) {
@@ -93,7 +93,7 @@ static fsdp_status compare_bytes(bool *out, fsdp_source *source, const fsdp_piec
 
         for (size_t i = 0; st == FSDP_OK && i < 2; i++)
             st = fsdp_files_blame(
-                source->files, pair[i].store->archive.file,
+                source->files, pair[i].storage->archive.file,
                 fsdp_view_read(room + i * step, &views[i], &ranges[i], at, step, &scratch, err),
                 err);
         *out = st == FSDP_OK && memcmp(room, room + step, step) == 0;
@@ -119,7 +119,7 @@ static bool same_view(const fsdp_piece *a, const fsdp_piece *b)
 fsdp_status fsdp_pieces_agree(bool *out, fsdp_source *source, const fsdp_piece pair[2],
                               fsdp_dtype dtype, const fsdp_box *box, fsdp_error *err)
 {
-    const fsdp_zip_entry *a = &pair[0].store->entry, *b = &pair[1].store->entry;
+    const fsdp_zip_entry *a = &pair[0].storage->entry, *b = &pair[1].storage->entry;
 
     if (a->has_crc && b->has_crc && a->size == b->size && same_view(&pair[0], &pair[1])) {
         *out = a->crc == b->crc;
@@ -131,7 +131,7 @@ fsdp_status fsdp_pieces_agree(bool *out, fsdp_source *source, const fsdp_piece p
 
 void fsdp_piece_list_add(fsdp_piece_list *list, const fsdp_box *box, const fsdp_piece *piece)
 {
-    fsdp_layout_add(&list->records, piece->store->archive.file, box);
+    fsdp_layout_add(&list->records, piece->storage->archive.file, box);
     fsdp_buf_add(&list->pieces, piece, sizeof *piece);
 }
 
@@ -160,7 +160,7 @@ fsdp_status fsdp_piece_list_give(fsdp_tensor *tensor, fsdp_arena *arena, fsdp_pi
     if (st == FSDP_OK && (!tensor->stored || list->pieces.failed))
         st = fsdp_fail_memory(err);
     for (size_t i = 0; st == FSDP_OK && i < tensor->layout->count; i++)
-        tensor->sequential |= fsdp_piece_of(tensor, i)->store->archive.is_zstd;
+        tensor->sequential |= fsdp_piece_of(tensor, i)->storage->archive.is_zstd;
     fsdp_piece_list_free(list);
     return st;
 }
@@ -216,7 +216,7 @@ static bool same_pieces(const fsdp_tensor *a, const fsdp_tensor *b)
                                             count * fsdp_layout_record_size(a->info.ndim)) != 0)
         return false;
     for (size_t i = 0; i < count; i++)
-        if (fsdp_piece_of(a, i)->store != fsdp_piece_of(b, i)->store ||
+        if (fsdp_piece_of(a, i)->storage != fsdp_piece_of(b, i)->storage ||
             !same_view(fsdp_piece_of(a, i), fsdp_piece_of(b, i)))
             return false;
     return true;
@@ -230,7 +230,7 @@ static fsdp_status tie_tensor(fsdp_tensor **tensor, ties *t, fsdp_error *err)
     fsdp_status st;
 
     t->key.size = 0;
-    fsdp_buf_u64(&t->key, (uintptr_t)piece->store);
+    fsdp_buf_u64(&t->key, (uintptr_t)piece->storage);
     fsdp_buf_u64(&t->key, piece->start);
     fsdp_buf_u64(&t->key, info->dtype);
     fsdp_buf_sized(&t->key, info->shape, info->ndim * sizeof(uint64_t));

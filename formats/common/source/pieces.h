@@ -7,7 +7,7 @@
 #include "formats/common/source/view.h"
 
 typedef struct fsdp_piece {
-    fsdp_tensor_storage *store;
+    fsdp_tensor_storage *storage;
     uint64_t start;        /* in bytes */
     const fsdp_view *view; /* NULL if it is plain: see fsdp_view_is_plain() */
 } fsdp_piece;
@@ -17,7 +17,7 @@ static inline const fsdp_piece *fsdp_piece_of(const fsdp_tensor *tensor, size_t 
     return (const fsdp_piece *)tensor->stored + index;
 }
 
-fsdp_status fsdp_piece_make(fsdp_piece *out, fsdp_source *source, fsdp_tensor_storage *store,
+fsdp_status fsdp_piece_make(fsdp_piece *out, fsdp_source *source, fsdp_tensor_storage *storage,
                             const fsdp_view *view, fsdp_error *err);
 
 /* The view of a piece that fills `box`. `range` is its storage's archive, which is read if the

@@ -14,7 +14,7 @@
 #include <string.h>
 
 typedef struct {
-    fsdp_tensor_storage *store;
+    fsdp_tensor_storage *storage;
     fsdp_range range;
     fsdp_view view;
     uint64_t size, delivered;
@@ -85,20 +85,20 @@ static fsdp_status plan_check(open_piece *piece, const tensor_reader *r, fsdp_so
                               fsdp_buf *scratch, fsdp_error *err)
 {
     const fsdp_zip_entry *entry = &piece->view.entry;
-    fsdp_tensor_storage *store = piece->store;
-    fsdp_verdict known = r->parts ? FSDP_NOT_COMPARED : store->verdict;
+    fsdp_tensor_storage *storage = piece->storage;
+    fsdp_verdict known = r->parts ? FSDP_NOT_COMPARED : storage->verdict;
 
     if (!entry->has_crc) {
-        store->verdict = FSDP_NO_CHECKSUM;
+        storage->verdict = FSDP_NO_CHECKSUM;
         return FSDP_OK;
     }
     piece->sums_crc =
-        fsdp_view_is_plain(&piece->view) && fsdp_tensor_storage_sums(store, entry, piece->size) &&
+        fsdp_view_is_plain(&piece->view) && fsdp_tensor_storage_sums(storage, entry, piece->size) &&
         (known == FSDP_NOT_COMPARED || (known == FSDP_MATCHES && piece->size == entry->size));
     piece->is_checked = !piece->sums_crc || known == FSDP_MATCHES;
     return piece->sums_crc
                ? FSDP_OK
-               : fsdp_tensor_storage_check(source, store, &piece->range, entry, scratch, err);
+               : fsdp_tensor_storage_check(source, storage, &piece->range, entry, scratch, err);
 }
 
 /* For a large compressed archive only. If memory is short, the next read finds them again. */
@@ -106,12 +106,12 @@ static void keep_contents(const open_piece *piece)
 {
     fsdp_zstd_contents *kept, *none = NULL;
 
-    if (!piece->range.extent.is_zstd || piece->store->is_located || piece->size < FSDP_MIB)
+    if (!piece->range.extent.is_zstd || piece->storage->is_located || piece->size < FSDP_MIB)
         return;
     kept = malloc(sizeof *kept);
     if (kept)
         *kept = (fsdp_zstd_contents){piece->range.size, piece->view};
-    if (!atomic_compare_exchange_strong(&piece->store->contents, &none, kept))
+    if (!atomic_compare_exchange_strong(&piece->storage->contents, &none, kept))
         free(kept);
 }
 
@@ -120,19 +120,19 @@ static fsdp_status find_piece(open_piece *piece, fsdp_files *files, const fsdp_r
 {
     const fsdp_tensor *tensor = request->tensor;
     const fsdp_piece *stored = fsdp_piece_of(tensor, request->piece);
-    const fsdp_zstd_contents *known = stored->store->contents;
+    const fsdp_zstd_contents *known = stored->storage->contents;
     fsdp_box box = fsdp_layout_box(tensor->layout, request->piece);
     fsdp_status st;
 
-    piece->store = stored->store;
+    piece->storage = stored->storage;
     piece->size = fsdp_tensor_piece_bytes(tensor, tensor->layout, request->piece);
     if (known) {
         piece->range =
-            (fsdp_range){.files = files, .extent = stored->store->archive, .size = known->size};
+            (fsdp_range){.files = files, .extent = stored->storage->archive, .size = known->size};
         piece->view = known->view;
         return FSDP_OK;
     }
-    st = fsdp_range_open(&piece->range, files, &stored->store->archive, err);
+    st = fsdp_range_open(&piece->range, files, &stored->storage->archive, err);
     if (st == FSDP_OK)
         st = fsdp_piece_view(&piece->view, stored, &piece->range, tensor->info.dtype, &box, err);
     if (st == FSDP_OK)
@@ -232,7 +232,7 @@ static fsdp_status add_to_crc(open_piece *piece, const fsdp_request *request, fs
         if (piece->crc != 0)
             st = fsdp_damaged(err, "checksum does not match");
         if (piece->sums_crc)
-            piece->store->verdict = st == FSDP_OK ? FSDP_MATCHES : FSDP_DIFFERS;
+            piece->storage->verdict = st == FSDP_OK ? FSDP_MATCHES : FSDP_DIFFERS;
         piece->is_checked |= piece->sums_crc;
         close_piece(r, request->piece);
     }

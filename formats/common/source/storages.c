@@ -52,65 +52,66 @@ void fsdp_storages_expect(fsdp_source *source, size_t file, uint64_t size)
 fsdp_tensor_storage *fsdp_tensor_storage_new(fsdp_source *source, const fsdp_extent *archive,
                                              const fsdp_zip_entry *entry)
 {
-    fsdp_tensor_storage *store = fsdp_arena_alloc(&source->catalog.arena, 1, sizeof *store);
+    fsdp_tensor_storage *storage = fsdp_arena_alloc(&source->catalog.arena, 1, sizeof *storage);
     data_file *f = file_of(source, archive->file);
 
-    if (!store)
+    if (!storage)
         return NULL;
-    *store = (fsdp_tensor_storage){
+    *storage = (fsdp_tensor_storage){
         .archive = *archive, .next = f->storages, .is_located = entry != NULL};
     if (entry)
-        store->entry = *entry;
-    f->storages = store;
-    return store;
+        storage->entry = *entry;
+    f->storages = storage;
+    return storage;
 }
 
 /* The rest of the entry is read along with the view's last byte, so it should be the lesser part,
  * and wanted by no other view. */
-bool fsdp_tensor_storage_sums(const fsdp_tensor_storage *store, const fsdp_zip_entry *entry,
+bool fsdp_tensor_storage_sums(const fsdp_tensor_storage *storage, const fsdp_zip_entry *entry,
                               uint64_t size)
 {
     return size == entry->size ||
-           (size >= store->used && entry->size / 2 <= size + CHEAP_SLACK / 2);
+           (size >= storage->used && entry->size / 2 <= size + CHEAP_SLACK / 2);
 }
 
-static fsdp_status check(fsdp_source *source, fsdp_tensor_storage *store, fsdp_range *range,
+static fsdp_status check(fsdp_source *source, fsdp_tensor_storage *storage, fsdp_range *range,
                          const fsdp_zip_entry *entry, fsdp_buf *scratch, fsdp_error *err)
 {
-    pthread_mutex_t *lock = &((state *)source->state)->locks[(uintptr_t)store % LOCK_COUNT];
+    pthread_mutex_t *lock = &((state *)source->state)->locks[(uintptr_t)storage % LOCK_COUNT];
     fsdp_status st = FSDP_OK;
     uint32_t crc = 0;
 
     pthread_mutex_lock(lock);
-    if (store->verdict == FSDP_NOT_COMPARED) {
+    if (storage->verdict == FSDP_NOT_COMPARED) {
         st = fsdp_zip_sum(&crc, range, entry->offset, entry->size, scratch, err);
         if (st == FSDP_OK)
-            store->verdict = crc == entry->crc ? FSDP_MATCHES : FSDP_DIFFERS;
+            storage->verdict = crc == entry->crc ? FSDP_MATCHES : FSDP_DIFFERS;
     }
     pthread_mutex_unlock(lock);
-    return store->verdict == FSDP_DIFFERS ? fsdp_damaged(err, "checksum does not match") : st;
+    return storage->verdict == FSDP_DIFFERS ? fsdp_damaged(err, "checksum does not match") : st;
 }
 
-fsdp_status fsdp_tensor_storage_check(fsdp_source *source, fsdp_tensor_storage *store,
+fsdp_status fsdp_tensor_storage_check(fsdp_source *source, fsdp_tensor_storage *storage,
                                       fsdp_range *range, const fsdp_zip_entry *entry,
                                       fsdp_buf *scratch, fsdp_error *err)
 {
-    if (store->has_pass && source->makes_passes)
+    if (storage->has_pass && source->makes_passes)
         return FSDP_OK;
-    return check(source, store, range, entry, scratch, err);
+    return check(source, storage, range, entry, scratch, err);
 }
 
 /* An error says `what` the storage is, and where in its file. */
-static fsdp_status check_located(fsdp_source *source, fsdp_tensor_storage *store, const char *what,
-                                 fsdp_error *err)
+static fsdp_status check_located(fsdp_source *source, fsdp_tensor_storage *storage,
+                                 const char *what, fsdp_error *err)
 {
-    uint64_t place = store->archive.offset + (store->archive.is_zstd ? 0 : store->entry.offset);
+    uint64_t place =
+        storage->archive.offset + (storage->archive.is_zstd ? 0 : storage->entry.offset);
     fsdp_buf scratch = {0};
     fsdp_range range;
-    fsdp_status st = fsdp_range_open(&range, source->files, &store->archive, err);
+    fsdp_status st = fsdp_range_open(&range, source->files, &storage->archive, err);
 
     if (st == FSDP_OK)
-        st = check(source, store, &range, &store->entry, &scratch, err);
+        st = check(source, storage, &range, &storage->entry, &scratch, err);
     fsdp_range_close(&range);
     fsdp_buf_free(&scratch);
     if (st == FSDP_ERR_DAMAGED)
@@ -120,16 +121,16 @@ static fsdp_status check_located(fsdp_source *source, fsdp_tensor_storage *store
 
 static fsdp_verdict verdict(const fsdp_tensor *tensor, size_t piece)
 {
-    return fsdp_piece_of(tensor, piece)->store->verdict;
+    return fsdp_piece_of(tensor, piece)->storage->verdict;
 }
 
 static fsdp_status make_pass(fsdp_source *source, size_t index, fsdp_error *err)
 {
-    fsdp_tensor_storage *store =
+    fsdp_tensor_storage *storage =
         ((fsdp_tensor_storage **)((const state *)source->state)->passes.data)[index];
-    fsdp_status st = check_located(source, store, "the tensors' storage", err);
+    fsdp_status st = check_located(source, storage, "the tensors' storage", err);
 
-    return fsdp_files_blame(source->files, store->archive.file, st, err);
+    return fsdp_files_blame(source->files, storage->archive.file, st, err);
 }
 
 static fsdp_status check_file(fsdp_source *source, size_t file, bool thorough, fsdp_error *err)
@@ -144,9 +145,10 @@ static fsdp_status check_file(fsdp_source *source, size_t file, bool thorough, f
     if (st != FSDP_OK || !thorough || ((const state *)source->state)->is_selection)
         return st;
     /* Those that no tensor is read from. */
-    for (fsdp_tensor_storage *store = f->storages; st == FSDP_OK && store; store = store->next)
-        if (store->entry.has_crc && store->used == 0)
-            st = check_located(source, store, "the spare copy or padding", err);
+    for (fsdp_tensor_storage *storage = f->storages; st == FSDP_OK && storage;
+         storage = storage->next)
+        if (storage->entry.has_crc && storage->used == 0)
+            st = check_located(source, storage, "the spare copy or padding", err);
     return st;
 }
 
@@ -159,38 +161,38 @@ static void list_passes(fsdp_source *source, const fsdp_tensor *tensor)
     for (size_t i = 0; i < tensor->layout->count; i++) {
         const fsdp_piece *piece = fsdp_piece_of(tensor, i);
         uint64_t size = fsdp_tensor_piece_bytes(tensor, tensor->layout, i);
-        fsdp_tensor_storage *store = piece->store;
+        fsdp_tensor_storage *storage = piece->storage;
 
-        if (store->has_pass || !store->entry.has_crc ||
-            (!piece->view && fsdp_tensor_storage_sums(store, &store->entry, size)))
+        if (storage->has_pass || !storage->entry.has_crc ||
+            (!piece->view && fsdp_tensor_storage_sums(storage, &storage->entry, size)))
             continue;
-        fsdp_buf_add(passes, &store, sizeof(fsdp_tensor_storage *));
-        store->has_pass = !passes->failed;
-        source->pass_count += store->has_pass;
+        fsdp_buf_add(passes, &storage, sizeof(fsdp_tensor_storage *));
+        storage->has_pass = !passes->failed;
+        source->pass_count += storage->has_pass;
     }
 }
 
-static void settle(fsdp_source *source, bool is_selection)
+static void on_selected(fsdp_source *source, bool is_selection)
 {
     state *s = source->state;
 
     s->is_selection = is_selection;
     s->passes.size = source->pass_count = 0;
     for (size_t i = 0; i < s->files.size / sizeof(data_file); i++) {
-        for (fsdp_tensor_storage *store = file_of(source, i)->storages; store;
-             store = store->next) {
-            store->used = 0;
-            store->has_pass = false;
+        for (fsdp_tensor_storage *storage = file_of(source, i)->storages; storage;
+             storage = storage->next) {
+            storage->used = 0;
+            storage->has_pass = false;
         }
     }
     for (size_t i = 0; i < source->catalog.tensor_count; i++) {
         const fsdp_tensor *tensor = source->catalog.tensors[i];
 
         for (size_t piece = 0; piece < tensor->layout->count; piece++) {
-            fsdp_tensor_storage *store = fsdp_piece_of(tensor, piece)->store;
+            fsdp_tensor_storage *storage = fsdp_piece_of(tensor, piece)->storage;
 
-            store->used = fsdp_min(
-                store->used + fsdp_tensor_piece_bytes(tensor, tensor->layout, piece), INT64_MAX);
+            storage->used = fsdp_min(
+                storage->used + fsdp_tensor_piece_bytes(tensor, tensor->layout, piece), INT64_MAX);
         }
     }
     for (size_t i = 0; i < source->catalog.tensor_count; i++)
@@ -204,14 +206,15 @@ static void release(fsdp_source *source)
     for (size_t i = 0; i < LOCK_COUNT; i++)
         pthread_mutex_destroy(&s->locks[i]);
     for (size_t i = 0; i < s->files.size / sizeof(data_file); i++)
-        for (fsdp_tensor_storage *store = file_of(source, i)->storages; store; store = store->next)
-            free(store->contents);
+        for (fsdp_tensor_storage *storage = file_of(source, i)->storages; storage;
+             storage = storage->next)
+            free(storage->contents);
     fsdp_buf_free(&s->files);
     fsdp_buf_free(&s->passes);
     free(s);
 }
 
-static const fsdp_source_ops ops = {.settle = settle,
+static const fsdp_source_ops ops = {.on_selected = on_selected,
                                     .begin = fsdp_storages_begin_tensor,
                                     .read = fsdp_storages_read,
                                     .end = fsdp_storages_end_tensor,

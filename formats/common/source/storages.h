@@ -45,12 +45,12 @@ fsdp_tensor_storage *fsdp_tensor_storage_new(fsdp_source *source, const fsdp_ext
                                              const fsdp_zip_entry *entry);
 
 /* Whether the entry's CRC is best summed up from the reads of a plain view of `size` bytes. */
-bool fsdp_tensor_storage_sums(const fsdp_tensor_storage *store, const fsdp_zip_entry *entry,
+bool fsdp_tensor_storage_sums(const fsdp_tensor_storage *storage, const fsdp_zip_entry *entry,
                               uint64_t size);
 
 /* Compares the CRC of the storage's entry in a pass of its own, unless there is a verdict already,
  * or the job makes that pass itself. `range` is the storage's archive. */
-fsdp_status fsdp_tensor_storage_check(fsdp_source *source, fsdp_tensor_storage *store,
+fsdp_status fsdp_tensor_storage_check(fsdp_source *source, fsdp_tensor_storage *storage,
                                       fsdp_range *range, const fsdp_zip_entry *entry,
                                       fsdp_buf *scratch, fsdp_error *err);
 

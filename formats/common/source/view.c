@@ -44,7 +44,7 @@ static fsdp_status read_strided(char *data, const fsdp_view *view, fsdp_range *r
                               .element_size = element_size,
                               .read = read_range,
                               .context = range,
-                              .staging = scratch};
+                              .scratch = scratch};
     fsdp_status st = FSDP_OK;
 
     for (size_t i = 0; st == FSDP_OK && i < count; i++) {

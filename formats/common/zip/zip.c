@@ -176,7 +176,7 @@ static fsdp_status find_descriptor(record *out, uint64_t *at, fsdp_range *range,
     uint64_t step = FSDP_KIB;
 
     for (uint64_t from = *at; from < range->size;
-         from += step, step = fsdp_min(2 * step, FSDP_STAGING_SIZE)) {
+         from += step, step = fsdp_min(2 * step, FSDP_SCRATCH_SIZE)) {
         fsdp_status st = load_bytes(bytes, range, from,
                                     fsdp_min(step + DESCRIPTOR64_SIZE, range->size - from), err);
         const char *found = bytes->data, *end = found + bytes->size;
@@ -301,8 +301,8 @@ fsdp_status fsdp_zip_sum(uint32_t *out, fsdp_range *range, uint64_t offset, uint
                          fsdp_buf *buffer, fsdp_error *err)
 {
     *out = 0;
-    for (uint64_t at = 0; at < size; at += FSDP_STAGING_SIZE) {
-        size_t step = fsdp_min(FSDP_STAGING_SIZE, size - at);
+    for (uint64_t at = 0; at < size; at += FSDP_SCRATCH_SIZE) {
+        size_t step = fsdp_min(FSDP_SCRATCH_SIZE, size - at);
         void *room = fsdp_buf_reuse(buffer, step);
         fsdp_status st =
             room ? fsdp_range_read(range, offset + at, step, room, err) : fsdp_fail_memory(err);

@@ -12,7 +12,7 @@ fsdp_status fsdp_transfer_open(fsdp_transfer *transfer, fsdp_group *group, fsdp_
 fsdp_status fsdp_transfer_close(fsdp_transfer *transfer)
 {
     fsdp_buf_free(&transfer->window);
-    fsdp_buf_free(&transfer->staging);
+    fsdp_buf_free(&transfer->scratch);
     return fsdp_error_pass(&transfer->group->err, &transfer->failure);
 }
 
@@ -40,7 +40,7 @@ const void *fsdp_request_read(fsdp_transfer *transfer, const fsdp_pull_request *
 {
     fsdp_fetcher fetcher = {.source = &transfer->plan->source,
                             .tensor = tensor_of(transfer, request),
-                            .staging = &transfer->staging};
+                            .scratch = &transfer->scratch};
     uint64_t first = request->first + done, count = fsdp_request_step(transfer, request, done);
     const void *lent = fsdp_borrow(&fetcher, &request->box, first, count);
     fsdp_error err;

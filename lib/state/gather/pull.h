@@ -21,7 +21,7 @@ typedef struct fsdp_pull_request {
 typedef struct fsdp_transfer {
     fsdp_group *group;
     fsdp_plan *plan;
-    fsdp_buf window, staging;
+    fsdp_buf window, scratch;
     fsdp_error failure; /* the first */
 } fsdp_transfer;
 
