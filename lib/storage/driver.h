@@ -51,8 +51,9 @@ typedef enum fsdp_open_mode {
 typedef struct fsdp_file {
     const struct fsdp_driver *driver; /* NULL when closed */
     uintptr_t handle;
-    fsdp_version_token version; /* that was opened */
-    _Atomic uint64_t written;   /* for the driver to count */
+    uint64_t size; /* and time, of the version that was opened */
+    int64_t modified_ns;
+    _Atomic uint64_t written; /* for the driver to count */
     bool is_scratch;
     bool lacks_handle; /* open() failed because too many files are open */
 } fsdp_file;

@@ -165,7 +165,7 @@ static fsdp_status read_file(const fsdp_file *file, uint64_t offset, size_t size
         return st;
     if (fstat((int)file->handle, &found) != 0)
         return fsdp_fail_errno(err, errno, "cannot examine it");
-    if (strcmp(describe(&found).version.text, file->version.text) != 0)
+    if ((uint64_t)found.st_size != file->size || nanoseconds(found.st_mtim) != file->modified_ns)
         return fsdp_fail(err, FSDP_ERR_REPLACED, "it " FSDP_WAS_REPLACED);
     return st;
 }

@@ -88,7 +88,8 @@ fsdp_status fsdp_file_open(fsdp_file *file, fsdp_file_info *info, const char *pa
     file->lacks_handle = false;
     st = driver->open(file, &now, path, mode, err);
     file->driver = st == FSDP_OK ? driver : NULL;
-    file->version = now.version;
+    file->size = now.size;
+    file->modified_ns = now.modified_ns;
     if (st != FSDP_OK || !info)
         return st;
     if (mode == FSDP_TO_READ && info->version.text[0] &&
