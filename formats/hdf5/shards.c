@@ -53,6 +53,8 @@ fsdp_status fsdp_h5_shards_init(fsdp_source *source, fsdp_error *err)
         else
             st = fsdp_files_add(source->files, source->path,
                                 fsdp_h5_shard_name(i, count, &r->save_id).text, err);
+        if (st == FSDP_OK && source->catalog.kind != FSDP_KIND_FULL) /* its name has the save id */
+            fsdp_files_mark_write_once(source->files, i);
     }
     return st;
 }

@@ -55,7 +55,8 @@ typedef struct fsdp_file {
     int64_t modified_ns;
     _Atomic uint64_t written; /* for the driver to count */
     bool is_scratch;
-    bool lacks_handle; /* open() failed because too many files are open */
+    bool is_write_once; /* its name never has other bytes, so read() need not check the version */
+    bool lacks_handle;  /* open() failed because too many files are open */
 } fsdp_file;
 
 typedef struct fsdp_limits {

@@ -77,6 +77,11 @@ fsdp_status fsdp_files_add(fsdp_files *files, const char *directory, const char 
     return fsdp_buf_check(&files->slots, err);
 }
 
+void fsdp_files_mark_write_once(fsdp_files *files, size_t file)
+{
+    slot_of(files, file)->file.is_write_once = true;
+}
+
 size_t fsdp_files_count(const fsdp_files *files)
 {
     return files->slots.size / sizeof(slot);

@@ -17,6 +17,9 @@ void fsdp_files_free(fsdp_files *files);
 fsdp_status fsdp_files_add(fsdp_files *files, const char *directory, const char *name,
                            fsdp_error *err);
 
+/* Says that nothing writes over this file, so that touching it does not disturb a reader. */
+void fsdp_files_mark_write_once(fsdp_files *files, size_t file);
+
 size_t fsdp_files_count(const fsdp_files *files);
 const char *fsdp_files_path(const fsdp_files *files, size_t file);
 

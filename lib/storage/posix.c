@@ -161,7 +161,7 @@ static fsdp_status read_file(const fsdp_file *file, uint64_t offset, size_t size
     fsdp_status st = read_all((int)file->handle, offset, size, data, err);
     struct stat found;
 
-    if (file->is_scratch || st == FSDP_ERR_IO)
+    if (file->is_scratch || file->is_write_once || st == FSDP_ERR_IO)
         return st;
     if (fstat((int)file->handle, &found) != 0)
         return fsdp_fail_errno(err, errno, "cannot examine it");

@@ -3,6 +3,8 @@
 #include "formats/formats.h"
 #include "sample.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -125,7 +127,29 @@ START_TEST(a_reader_tells_replacement_from_damage)
 }
 END_TEST
 
-const test_entry tests[] = {{&a_failed_overwrite_leaves_the_old_checkpoint_alone, 1},
+/* People do that to keep a cluster from purging old files. */
+START_TEST(touching_a_shard_does_not_disturb_its_reader)
+{
+    const struct timespec times[] = {{1000}, {1000}};
+    fsdp_checkpoint *checkpoint;
+    fsdp_report *report;
+
+    save_both();
+    ASSERT_OK(fsdp_open(&checkpoint, scratch("ckpt").text, NULL, &err));
+    ASSERT_OK(fsdp_verify(&report, checkpoint, NULL, &err));
+    fsdp_report_free(report);
+    ck_assert_int_eq(utimensat(AT_FDCWD, first_file("ckpt/shard-*").text, times, 0), 0);
+    ASSERT_OK(fsdp_verify(&report, checkpoint, NULL, &err));
+    ck_assert_uint_eq(fsdp_report_summary(report)->problems, 0);
+    ck_assert_uint_eq(fsdp_report_summary(report)->fingerprint, old.fingerprint);
+    fsdp_report_free(report);
+    fsdp_close(checkpoint);
+    free_both();
+}
+END_TEST
+
+const test_entry tests[] = {{&touching_a_shard_does_not_disturb_its_reader, 1},
+                            {&a_failed_overwrite_leaves_the_old_checkpoint_alone, 1},
                             {&the_next_save_clears_what_a_killed_one_left_and_nothing_else, 1},
                             {&of_two_saves_to_one_path_the_first_to_commit_wins_whole, 1},
                             {&without_overwrite_a_late_arrival_is_not_replaced, 1},
