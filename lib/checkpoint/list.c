@@ -23,6 +23,7 @@ static void list_if_leftovers(fsdp_found *found)
     if (found->info.is_link || !fsdp_leftovers_find(&left, found->saved.path))
         return;
     found->saved.format = left.format ? left.format->name : "unknown";
+    found->saved.is_native = fsdp_is_native(left.format);
     found->saved.condition = FSDP_INCOMPLETE;
     found->saved.note = FSDP_BEING_SAVED;
     fsdp_buf_free(&left.names);

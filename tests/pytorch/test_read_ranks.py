@@ -16,10 +16,17 @@ from torch.distributed._shard.sharded_tensor import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, debug, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+
+def forget_meshes():
+    """torch's cache would give the next rank the mesh of this one."""
+    if torch.__version__ < "2.7":
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+    else:
+        debug._clear_sharding_prop_cache()
 
 
 def save_ranks(shape, names, state_on):
@@ -32,7 +39,7 @@ def save_ranks(shape, names, state_on):
             torch.save(state, f"ckpt/part{world_size - rank}.pt")
         finally:
             dist.destroy_process_group()
-            _clear_sharding_prop_cache()  # it would give the next rank the mesh of this one
+            forget_meshes()
 
 
 def assert_merges_to(cli, expected, *options, source="ckpt"):

@@ -33,6 +33,7 @@ typedef struct fsdp_saved {
     const char *warning;
     bool has_optimizer;
     bool is_abandoned; /* a trainer has saved a lower step since: the run went back */
+    bool is_native; /* its format is ours, in which an incomplete one has surely never committed */
 } fsdp_saved;
 
 /* Lists the checkpoints of any format that lie directly in `root`, oldest first: those without a

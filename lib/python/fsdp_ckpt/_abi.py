@@ -214,6 +214,7 @@ class Saved(Structure):
         ("warning", c_char_p),
         ("has_optimizer", c_bool),
         ("is_abandoned", c_bool),
+        ("is_native", c_bool),
     ]
 
 

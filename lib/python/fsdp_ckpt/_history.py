@@ -74,9 +74,8 @@ def latest(root: Path) -> pathlib.Path | None:
     found = ctypes.POINTER(_abi.Saved)()
     call(lib.fsdp_history_find_latest, ctypes.byref(found), history)
     for entry in _entries(history):
-        saved = _read(entry)
         # A killed save is routine. In another format it may be a checkpoint that has lost a file.
-        if entry.warning and (saved.condition, saved.format) != ("incomplete", "hdf5"):
+        if entry.warning and not (entry.is_native and _read(entry).condition == "incomplete"):
             warn(decode(entry.warning))
     return _read(found.contents).path if found else None
 

@@ -44,7 +44,8 @@ def _with_fields(
     """A glob that names a record, such as a quantised weight, takes all of its fields."""
     if not (marks := [f"{each}.{CLASS}" for each in globs if not each.endswith("*")]):
         return globs
-    with contextlib.closing(Source(path, choose(globs + marks), True, ranks)) as source:
+    source = Source(path, choose(globs + marks), True, ranks)
+    with contextlib.closing(source), ranks.together():
         names = [name for name, _ in leaves(source.read_tree(), StoredTensor)]
     records = (name.removesuffix(CLASS) for name in names if name.endswith(f".{CLASS}"))
     return globs + [f"{escape_glob(prefix)}*" for prefix in records]
