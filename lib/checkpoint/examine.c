@@ -296,12 +296,12 @@ fsdp_status fsdp_examine(fsdp_found *found, fsdp_arena *arena, const char *path,
         st = look(found, path, &why);
     if (st != FSDP_OK && !found->info.is_link && fsdp_storage_lacks(path))
         return FSDP_OK; /* it has just been pruned */
+    saved->is_native = fsdp_is_native(found->format);
     if (found->format)
         saved->format = found->format->name;
-    saved->is_native = found->format->is_native;
     else if (st == FSDP_ERR_IO ? may_be_checkpoint(found)
-                               : st == FSDP_ERR_DAMAGED && found->number >= 0) saved->format =
-        "unknown";
+                               : st == FSDP_ERR_DAMAGED && found->number >= 0)
+        saved->format = "unknown";
     if (st == FSDP_OK)
         return FSDP_OK;
     is_incomplete = saved->condition == FSDP_INCOMPLETE;
