@@ -17,7 +17,7 @@ cli = executable(
     'text.c',
     'verify.c',
   ),
-  command_util_sources,
+  objects: internals.extract_objects(command_util_sources),
   include_directories: '../lib', # for those alone
   dependencies: [fsdp_dep, dl, m],
   gnu_symbol_visibility: 'hidden',

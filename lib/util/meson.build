@@ -1,4 +1,4 @@
-# The command has its own copy of these, since the library does not export them.
+# The command links these itself, since the library does not export them.
 command_util_sources = files('bytes.c', 'clock.c', 'json_write.c', 'utf8.c')
 
 library_sources += command_util_sources + files(
