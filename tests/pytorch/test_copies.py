@@ -216,7 +216,7 @@ def test_our_own_exports_load_strictly(cli):
     assert stock["mine"] == [0, 1]
     assert_same(stock["torch"], [ordinary_run(rank)["torch"] for rank in range(2)])
     into = {"model": {"queue": torch.ones(WIDTH, WIDTH)}, "torch": [torch.get_rng_state()] * 2}
-    torch.distributed.checkpoint.load(into, checkpoint_id="dcp", no_dist=True)
+    torch.distributed.checkpoint.load(into, checkpoint_id="dcp")
     assert not into["model"]["queue"].any()
 
 

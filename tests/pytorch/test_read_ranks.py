@@ -20,6 +20,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, debug, 
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+needs_local_splitting = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="this torch cannot split a tensor without other ranks"
+)
+
 
 def forget_meshes():
     """torch's cache would give the next rank the mesh of this one."""
@@ -47,6 +51,7 @@ def assert_merges_to(cli, expected, *options, source="ckpt"):
     torch.testing.assert_close(load_file("out.safetensors"), dict(expected), rtol=0, atol=0)
 
 
+@needs_local_splitting
 @pytest.mark.parametrize(("shape", "rows"), [((1, 2, 2), 16), ((1, 2, 2), 5), ((2, 3, 2), 10)])
 def test_fsdp2_over_tensor_parallelism(cli, shape, rows):
     model = nn.Sequential(nn.Linear(7, rows), nn.Linear(rows, 7))
@@ -60,6 +65,7 @@ def test_fsdp2_over_tensor_parallelism(cli, shape, rows):
     assert_merges_to(cli, model.state_dict())
 
 
+@needs_local_splitting
 def test_placements_and_sub_meshes(cli):
     whole = torch.randn(7, 5, 2)
     placements = {

@@ -42,7 +42,7 @@ def plain(node):
 
 def every_dtype():
     raw = (torch.arange(5 * 48) % 2).to(torch.uint8).reshape(5, 48)
-    return {name: raw.clone().view(getattr(torch, name)) for name in DTYPES}
+    return {name: raw.clone().view(getattr(torch, name)) for name in DTYPES if hasattr(torch, name)}
 
 
 @pytest.mark.parametrize("mmap", [False, True])
