@@ -43,12 +43,14 @@ char *escaped(const char *text, size_t size)
     char *out = must(malloc(4 * size + 1)), *at = out;
 
     for (size_t i = 0, length; i < size; i += length) {
-        uint32_t code;
+        uint32_t code = (unsigned char)text[i];
 
-        length = fsdp_utf8_decode(&code, text + i, size - i);
+        length = code < 0x80 ? 1 : fsdp_utf8_decode(&code, text + i, size - i);
         if (length == 0 || !fsdp_is_printable(code)) {
             at += sprintf(at, "\\x%02x", (unsigned char)text[i]);
             length = 1;
+        } else if (length == 1) {
+            *at++ = text[i];
         } else {
             at = mempcpy(at, text + i, length);
         }

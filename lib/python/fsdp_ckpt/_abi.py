@@ -251,6 +251,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "make_per_rank": (_P, _P, _P),
     "make_whole": (_P, _P, c_int, c_size_t, _P, _P),
     "make_sharded": (_P, _P, c_int, c_size_t, _P),
+    "put": (_P, _P, _P, c_char_p, _P),
     "put_key": (_P, _P, _P, _P, _P),
     "append": (_P, _P, _P, _P),
     "hold_box": (None, _P, _P, _P, _P, _P),

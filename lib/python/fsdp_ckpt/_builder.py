@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,11 @@ def _memory() -> Any:
     from ._torch import memory
 
     return memory
+
+
+# A model has many tensors, but few shapes and dtypes.
+_dims = lru_cache(maxsize=1024)(numbers)
+_dtype_from_name = cache(lambda name: lib.fsdp_dtype_from_name(encode(name)))
 
 
 class State(Handle):
@@ -59,6 +64,9 @@ class State(Handle):
 
     def _put_all(self, node: Any, tree: dict[Any, Any], name: str) -> Any:
         for key, child in tree.items():
+            if type(key) is str and "\0" not in key:  # one call, where any other key takes two
+                lib.fsdp_put(self, node, encode(key), self._make(child, join(name, key)))
+                continue
             if not _can_be_key(key):
                 raise UnsupportedError(
                     f"'{name or 'the state'}' has the key {key!r}, but a key must be None, a "
@@ -91,11 +99,11 @@ class State(Handle):
         return lib.fsdp_make_object(self, encode(opaque.class_name), opaque.data, len(opaque.data))
 
     def _make_tensor(self, held: Held, name: str) -> Any:
-        dtype = lib.fsdp_dtype_from_name(encode(held.dtype))
+        dtype = _dtype_from_name(held.dtype)
         if not dtype:
             raise UnsupportedError(f"'{name}' has the dtype {held.dtype}, which cannot be stored")
         addresses = [self._expose(part.array, held.dtype, name) for part in held.parts]
-        layout = (dtype, len(held.shape), numbers(held.shape))
+        layout = (dtype, len(held.shape), _dims(held.shape))
         if held.whole:
             node = lib.fsdp_make_whole(self, *layout, addresses[0])
         else:
@@ -110,7 +118,7 @@ class State(Handle):
 
     def _hold(self, node: Any, part: Box | Run, address: int) -> None:
         if isinstance(part, Box):
-            lib.fsdp_hold_box(self, node, numbers(part.offset), numbers(part.array.shape), address)
+            lib.fsdp_hold_box(self, node, _dims(part.offset), _dims(part.array.shape), address)
             return
         flat = _abi.Flat(
             name=part.unit.encode("utf-8", "replace"),

@@ -21,6 +21,7 @@ from ._store import FROZEN, Store, T, poll
 _CHUNK = 4 << 20  # the store refuses a value of 8 MiB
 _LARGE = 64 << 10
 _UNREAD = 4  # large messages in the store, from one rank to another
+_SHORT_WAIT_SECONDS = 0.01  # in which most messages come, with no switch of threads for each poll
 _LONG_WAIT_SECONDS = 0.25
 
 
@@ -89,13 +90,14 @@ class Channel:
         self.store.set(self._key(self.rank, peer, number), data, deadline)
         self._sent[peer] += 1
 
-    def _pop(self, peer: int, deadline: float = 0) -> bytes | None:
-        data = self.store.pop(self._key(peer, self.rank, self._received[peer]), deadline)
+    def _pop(self, peer: int, deadline: float = 0, wait: float = 0) -> bytes | None:
+        data = self.store.pop(self._key(peer, self.rank, self._received[peer]), deadline, wait)
         self._received[peer] += data is not None
         return data
 
     def _receive(self, peer: int, size: int, deadline: float) -> bytes:
-        data = self.wait_until(lambda: self._pop(peer, deadline), deadline)
+        data = self._pop(peer, deadline, _SHORT_WAIT_SECONDS)
+        data = data or self.wait_until(lambda: self._pop(peer, deadline), deadline)
         if data is None:
             raise RankTimeoutError("no answer")
         if len(data) != size:

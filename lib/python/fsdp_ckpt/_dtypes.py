@@ -55,6 +55,7 @@ def widen(stored: NDArray[Any], dtype: str) -> NDArray[Any]:
 
 
 @cache
+@cache
 def name_of(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 

@@ -126,11 +126,11 @@ class Store:
         value = self.call(lambda store: store.compare_set(key, _ABSENT, _ABSENT), deadline)
         return None if value == _ABSENT else bytes(value)
 
-    def pop(self, key: str, deadline: float = 0) -> bytes | None:
-        """For a key that only this rank deletes."""
+    def pop(self, key: str, deadline: float = 0, wait: float = 0) -> bytes | None:
+        """For a key that only this rank deletes. The store's thread polls for `wait` seconds."""
 
         def pop(store: Any) -> bytes | None:
-            if not store.check([key]):
+            if not poll(lambda: store.check([key]), time.monotonic() + wait):
                 return None
             value = bytes(store.get(key))
             # The rank that hosts the store may exit as soon as the key is gone.

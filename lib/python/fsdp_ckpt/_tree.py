@@ -102,10 +102,9 @@ def mapped(node: Any, convert: Callable[[Any], Any]) -> Any:
 
 def items(node: Any) -> Iterator[tuple[Any, Any]]:
     """The keys and children of a container; nothing for anything else."""
-    if isinstance(node, Mapping):
-        yield from node.items()
-    elif isinstance(node, list | tuple):
-        yield from enumerate(node)
+    if type(node) is dict or isinstance(node, Mapping):  # the first is quicker
+        return iter(node.items())
+    return enumerate(node if isinstance(node, list | tuple) else ())
 
 
 def is_value(node: Any, tensor_type: type) -> bool:
@@ -118,7 +117,7 @@ def is_value(node: Any, tensor_type: type) -> bool:
 def leaves(node: Any, tensor_type: type, name: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(node, PerRank):
         yield from leaves(node.value, tensor_type, name)
-    elif isinstance(node, tensor_type) or is_value(node, tensor_type):
+    elif type(node) is not dict and (isinstance(node, tensor_type) or is_value(node, tensor_type)):
         yield name, node
     else:
         for key, child in items(node):

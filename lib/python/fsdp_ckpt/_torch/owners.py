@@ -71,7 +71,8 @@ class Owners:
     def _owners_of(self) -> dict[int, list[tuple[str, Any]]]:
         """A plain tensor in the state gives its name only where no module or parameter does."""
         named = [owner for owner in self._owners if isinstance(owner[1], nn.Module | nn.Parameter)]
-        return self._index(self._owners) | self._index(named)
+        others = self._index(self._owners) if len(named) < len(self._owners) else {}
+        return others | self._index(named)
 
     @cached_property
     def _wrapped_owners_of(self) -> dict[int, list[tuple[str, Any]]]:

@@ -117,7 +117,7 @@ def _cuts_of(spec: Any, name: str) -> tuple[Cuts, bool]:
     cuts: list[list[Cut]] = [[] for _ in spec.shape]
     for axis, placement in enumerate(spec.placements):
         if type(placement) in (Shard, _StridedShard):
-            factor = int(getattr(placement, "split_factor", 1))
+            factor = 1 if type(placement) is Shard else int(placement.split_factor)
             cuts[placement.dim].append((factor, spec.mesh.size(axis), axis))
         elif not isinstance(placement, Replicate):
             raise UnsupportedError(

@@ -140,7 +140,7 @@ def hold(tensor: Any, name: str, known: dict[Any, Any] | None = None) -> tuple[H
         local = plain(tensor, name)
         parts, tie = [Box(local, (0,) * local.ndim)], _memory_of(local)
     held = Held(tensor, name_of(tensor.dtype), tuple(tensor.size()), parts)
-    held.whole = not isinstance(tensor, DTensor | ShardedTensor)
+    held.whole = not isinstance(tensor, (DTensor, ShardedTensor))
     if is_parameter(tensor):
         held.role = ROLE_PARAMETER
     return held, tie
