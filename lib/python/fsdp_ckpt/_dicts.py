@@ -58,7 +58,7 @@ def _sharded(ranks: Ranks, tree: dict[Any, Any], offload: bool) -> Any:
                 if isinstance(held, Held) and isinstance(held.origin, flat.Slice):
                     if held not in chunks:
                         chunks[held] = held.origin.new_chunk(offload)
-                        sources[name], targets[name] = held, tensors.hold(chunks[held], name)[0]
+                        sources[name], targets[name] = held, tensors.hold(chunks[held], name)
         source, target = State(sources), State(targets)
         moves.mine = bool(chunks)
     if moves.decision:

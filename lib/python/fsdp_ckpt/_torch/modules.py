@@ -70,10 +70,9 @@ class ModuleView:
         # Fabric's wrapper passes state_dict() to the bare module, past FSDP.
         self.module = module = dict(module._modules.items()).get("_forward_module", module)
         self.name = name
+        children = list(module.named_modules(remove_duplicate=False))
         self._wrappers = {
-            path: child
-            for path, child in module.named_modules(remove_duplicate=False)
-            if isinstance(child, FullyShardedDataParallel)
+            path: m for path, m in children if isinstance(m, FullyShardedDataParallel)
         }
         self.refuse_if_busy(("IDLE", "FORWARD_BACKWARD"))
         self.units: list[Unit] = []
@@ -82,7 +81,7 @@ class ModuleView:
         for path, fsdp in self._wrappers.items():
             if fsdp._handle:
                 self._add_unit(fsdp, path)
-        self._check_no_outer_unit()
+        self._check_no_outer_unit(children)
         self._flattened = {id(tensor) for unit in self.units for tensor in unit.registered()}
         with self.without_fsdp_hooks():
             self._raw = self._state_dict()
@@ -124,10 +123,10 @@ class ModuleView:
             first = self._members[name_of(tie.prim_module_name, tie.prim_param_name)]
             self._members[name_of(tie.module_name, tie.param_name)] = first
 
-    def _check_no_outer_unit(self) -> None:
+    def _check_no_outer_unit(self, children: list[tuple[str, nn.Module]]) -> None:
         """Within a unit, a module's parameters are mere attributes, which state_dict() omits."""
         ours = {id(unit.param) for unit in self.units}
-        for path, module in self.module.named_modules():
+        for path, module in children:
             for key, value in vars(module).items():
                 if type(value) is not torch.Tensor:
                     continue

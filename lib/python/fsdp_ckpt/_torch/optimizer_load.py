@@ -219,7 +219,7 @@ class OptimizerLoad:
 
     def _add_target(self, owner: str, path: SlotPath, place: Any, stored: Any) -> None:
         name = self._name(owner, path)
-        held = tensors.hold(place, name)[0] if isinstance(place, torch.Tensor) else place.hold(name)
+        held = tensors.hold(place, name) if isinstance(place, torch.Tensor) else place.hold(name)
         held.role = ROLE_OPTIMIZER
         self._restorer.fit(held, stored, name)
         self._put_target(owner, path, held)

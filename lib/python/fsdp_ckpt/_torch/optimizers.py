@@ -22,7 +22,7 @@ from .._abi import ROLE_OPTIMIZER
 from .._dtypes import dtype_named, name_of
 from .._errors import ArgumentError
 from .._records import CLASS
-from .._tree import Held, PerRank, join, mapped
+from .._tree import PerRank, join, mapped
 from .._walker import BY_SHARD, OWN, Walker
 from . import subclasses, tensors, zero
 from .owners import Owners
@@ -142,7 +142,7 @@ class OptimizerView:
         if differ and not self.is_by_position:  # as the stages of a pipeline do
             entries["param_groups"] = {
                 name: {
-                    key: tensors.hold(value, name)[0] if isinstance(value, torch.Tensor) else value
+                    key: tensors.hold(value, name) if isinstance(value, torch.Tensor) else value
                     for key, value in group.items()
                     if key not in NAME_KEYS
                 }
@@ -173,7 +173,7 @@ class OptimizerView:
     def _untied(self, value: Any, name: str, path: SlotPath) -> Any:
         if not isinstance(value, torch.Tensor) or subclasses.is_composite(value):
             return value
-        held: Held = tensors.hold(value, self._name_of(name, path), self._boxes)[0]
+        held = tensors.hold(value, self._name_of(name, path), self._boxes)
         held.steady, held.role = True, ROLE_OPTIMIZER
         return held
 

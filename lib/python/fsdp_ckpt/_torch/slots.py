@@ -70,7 +70,7 @@ class Param:
             return repr([(m.offset, m.ours.start, len(m.ours)) for m in self.members.values()])
         if subclasses.is_composite(self.tensor):
             return str(subclasses.shard_key(self.tensor, self.tensor.shape, self.name))
-        parts = tensors.hold(self.tensor, self.name)[0].parts
+        parts = tensors.hold(self.tensor, self.name).parts
         return repr([(p.offset, tuple(p.array.shape)) for p in parts if isinstance(p, Box)])
 
 

@@ -101,10 +101,15 @@ def empty_like(like: Any, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_like(like, dtype=dtype, requires_grad=False)
 
 
-def _memory_of(local: torch.Tensor) -> object:
+def tie_of(tensor: Any, name: str) -> object:
     """Equal for two tensors that are one under two names, even where this rank's part is empty."""
+    if isinstance(tensor, ShardedTensor):
+        return id(tensor)
+    local = local_of(tensor)
+    local = local if type(local) in (torch.Tensor, torch.nn.Parameter) else plain(local, name)
     view = (local.storage_offset(), local.shape, local.stride(), local.is_conj(), local.is_neg())
-    return local.untyped_storage()._cdata, local.dtype, view
+    memory = local.untyped_storage()._cdata, local.dtype, view
+    return (memory, tensor.shape, tensor.placements) if isinstance(tensor, DTensor) else memory
 
 
 def is_parameter(tensor: Any) -> bool:
@@ -112,13 +117,12 @@ def is_parameter(tensor: Any) -> bool:
     return issubclass(type(tensor), torch.nn.Parameter) or getattr(tensor, "_is_param", False)
 
 
-def hold(tensor: Any, name: str, known: dict[Any, Any] | None = None) -> tuple[Held, object]:
-    """The tensor's parts, and a key that its tied names share.
+def hold(tensor: Any, name: str, known: dict[Any, Any] | None = None) -> Held:
+    """The parts of the tensor that this rank has.
 
     Moments of one shape share their spec, so a caller with many may keep their boxes in `known`.
     """
     parts: list[Box | Run]
-    tie: object
     if isinstance(tensor, DTensor):
         local = plain(tensor._local_tensor, name)
         spec, known = tensor._spec, {} if known is None else known
@@ -126,11 +130,9 @@ def hold(tensor: Any, name: str, known: dict[Any, Any] | None = None) -> tuple[H
             known[key] = boxes(spec, tuple(local.shape), name), spec
         places = known[key][0]
         parts = [Box(local[at] if len(places) > 1 else local, offset) for offset, at in places]
-        tie = (_memory_of(local), tensor.shape, tensor.placements)
     elif isinstance(tensor, ShardedTensor):
         shards = tensor.local_shards()
         parts = [Box(plain(s.tensor, name), tuple(s.metadata.shard_offsets)) for s in shards]
-        tie = id(tensor)
     elif getattr(tensor, "_fsdp_flattened", False) and isinstance(tensor, torch.nn.Parameter):
         raise ArgumentError(
             f"'{name}' is only this rank's slice of an FSDP parameter. Put the outermost module "
@@ -138,12 +140,12 @@ def hold(tensor: Any, name: str, known: dict[Any, Any] | None = None) -> tuple[H
         )
     else:
         local = plain(tensor, name)
-        parts, tie = [Box(local, (0,) * local.ndim)], _memory_of(local)
+        parts = [Box(local, (0,) * local.ndim)]
     held = Held(tensor, name_of(tensor.dtype), tuple(tensor.size()), parts)
     held.whole = not isinstance(tensor, (DTensor, ShardedTensor))
     if is_parameter(tensor):
         held.role = ROLE_PARAMETER
-    return held, tie
+    return held
 
 
 def take(held: Held, *, alias: bool, offload: bool) -> Any:

@@ -68,12 +68,12 @@ class TorchWalker(Walker):
 
     def parts_of(self, tensor: Any, name: str) -> tuple[Held, object]:
         if isinstance(tensor, torch.Tensor | ShardedTensor):
-            return tensors.hold(tensor, name)
+            return tensors.hold(tensor, name), tensors.tie_of(tensor, name)
         if isinstance(tensor, Slice):
             return tensor.hold(name), (id(tensor.member), tensor.unit_name)
         if not isinstance(tensor, Recast):
             return super().parts_of(tensor, name)
-        held, tie = tensors.hold(tensor.tensor, name)
+        held, tie = self.parts_of(tensor.tensor, name)
         held.dtype = name_of(tensor.dtype)
         return held, tie
 
