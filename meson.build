@@ -37,9 +37,6 @@ isal = dependency('libisal')
 zstd = dependency('libzstd', version: '>= 1.4.4')
 mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
 
-# Only the C tests use it, as the reference for our JSON.
-jansson = dependency('jansson', version: '>= 2.13', required: get_option('tests'), disabler: true)
-
 # Only the GPU tests and the GPU example use the vendor's headers.
 gpu_toolkit = get_option('gpu_toolkit')
 cuda_headers = dependency('', required: false)

@@ -193,7 +193,7 @@ static const option options[] = {
     {FOR_MPI, "--mpi", NULL, NULL, FIELD(mpi),
      "divide the work among the ranks that mpirun or srun started"},
     {FOR_MPI, "--timeout", "SECONDS", parse_count, FIELD(timeout),
-     "with --mpi: how long a rank may stand still; the default is 600"},
+     "with --mpi: how long a rank may make no progress; the default is 600"},
     {FOR_ALL, "--json", NULL, NULL, FIELD(json),
      "print one JSON document"},
     {FOR_ALL, "--quiet", NULL, NULL, FIELD(quiet),

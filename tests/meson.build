@@ -1,6 +1,7 @@
 # The C tests. Those in Python are found by pytest.
 check = dependency('check', required: get_option('tests'), include_type: 'system')
-if not check.found()
+jansson = dependency('jansson', version: '>= 2.13', required: get_option('tests')) # a reference
+if not check.found() or not jansson.found()
   subdir_done()
 endif
 

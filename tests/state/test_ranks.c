@@ -1,4 +1,4 @@
-/* Ranks that are absent, disagree, are slow, stand still, fail or die. There are four processes,
+/* Ranks that are absent, disagree, are slow, hang, fail or die. There are four processes,
  * and the loop index picks how they save. */
 #include "processes.h"
 

@@ -42,7 +42,7 @@ FSDP_API fsdp_status fsdp_open(fsdp_checkpoint **out, const char *path,
 
 /* Collective: every rank opens the same save. fsdp_load_from(), fsdp_verify(), fsdp_diff(),
  * fsdp_salvage() and fsdp_reshard() on the result are collective too, and use `comm`; all else,
- * closing included, stays local. `timeout` is how many seconds a rank may stand still in any of
+ * closing included, stays local. `timeout` is how many seconds a rank may hang in any of
  * them, or 0 for 600. */
 FSDP_API fsdp_status fsdp_open_together(fsdp_checkpoint **out, fsdp_comm *comm, double timeout,
                                         const char *path, const fsdp_open_options *options,
