@@ -9,6 +9,7 @@ import queue
 import sys
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Callable
 from concurrent import futures
@@ -23,7 +24,7 @@ T = TypeVar("T")
 FROZEN = "the host of torch.distributed's store, rank 0 or the launcher, did not answer in time"
 
 _LEAST_SECONDS = 1.0  # that a call gets, even at its deadline
-_ABSENT = b"absent"
+_ABSENT = uuid.uuid4().bytes  # which no value is
 
 
 def poll(get: Callable[[], T], deadline: float) -> T | None:
@@ -36,6 +37,12 @@ def poll(get: Callable[[], T], deadline: float) -> T | None:
             return None
         time.sleep(min(max((now - start) / 8, 1e-4), 0.2, deadline - now))
     return value
+
+
+def _peek(key: str, store: Any) -> bytes | None:
+    """One request. Unlike get(), it does not wait for a key that is absent."""
+    value = store.compare_set(key, _ABSENT, _ABSENT)
+    return None if value == _ABSENT else bytes(value)
 
 
 def _complete(future: "futures.Future[T]", action: Callable[[], T]) -> None:
@@ -122,17 +129,14 @@ class Store:
         return bool(self.call(lambda store: store.check(keys), deadline))
 
     def peek(self, key: str, deadline: float = 0) -> bytes | None:
-        """Unlike get(), it does not wait for a key that has just been deleted."""
-        value = self.call(lambda store: store.compare_set(key, _ABSENT, _ABSENT), deadline)
-        return None if value == _ABSENT else bytes(value)
+        return self.call(partial(_peek, key), deadline)
 
     def pop(self, key: str, deadline: float = 0, wait: float = 0) -> bytes | None:
         """For a key that only this rank deletes. The store's thread polls for `wait` seconds."""
 
         def pop(store: Any) -> bytes | None:
-            if not poll(lambda: store.check([key]), time.monotonic() + wait):
+            if not (value := poll(partial(_peek, key, store), time.monotonic() + wait)):
                 return None
-            value = bytes(store.get(key))
             # The rank that hosts the store may exit as soon as the key is gone.
             with contextlib.suppress(RuntimeError):
                 store.delete_key(key)
